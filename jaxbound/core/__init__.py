@@ -1,0 +1,42 @@
+"""What every layer shares: input checks, statuses, result pytrees and optional imports."""
+
+from jaxbound.core.checks import (
+    FINITE,
+    NON_NEGATIVE,
+    OPEN_UNIT,
+    POSITIVE,
+    UNIT,
+    Rule,
+    as_floats,
+    choose,
+    is_concrete,
+    need_key,
+    poison,
+    whole_number,
+)
+from jaxbound.core.extras import import_extra
+from jaxbound.core.results import Result, result, static, table
+from jaxbound.core.status import Status, flag, merge
+
+__all__ = [
+    "FINITE",
+    "NON_NEGATIVE",
+    "OPEN_UNIT",
+    "POSITIVE",
+    "UNIT",
+    "Result",
+    "Rule",
+    "Status",
+    "as_floats",
+    "choose",
+    "flag",
+    "import_extra",
+    "is_concrete",
+    "merge",
+    "need_key",
+    "poison",
+    "result",
+    "static",
+    "table",
+    "whole_number",
+]

@@ -1,0 +1,116 @@
+"""Checks on users' input: concrete faults raise, and traced faults become a status and NaN."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbound.core.status import INVALID, Status, flag
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether every value is known now, and none is being traced."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+class Rule(NamedTuple):
+    """A condition on each entry of an array. `holds` must work on NumPy and JAX arrays alike."""
+
+    holds: Callable[[Any], Any]
+    wording: str
+
+    def check(self, name: str, value: Any, bit: Status) -> Any:
+        """Raises if a concrete `value` breaks the rule. Returns the status of a traced one.
+
+        Call it before entering `jit`, pass the status in, and `poison` the outputs with it.
+        """
+        if isinstance(value, jax.core.Tracer):
+            return flag(~jnp.all(self.holds(value)), bit)
+        value = np.asarray(value)
+        good = self.holds(value)
+        if not np.all(good):
+            index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0])
+            place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+            raise ValueError(f"{name} must be {self.wording}, but got {value[index]}{place}.")
+        return 0
+
+
+FINITE = Rule(lambda x: abs(x) < np.inf, "finite and not missing")
+NON_NEGATIVE = Rule(lambda x: (x >= 0) & (x < np.inf), "finite and non-negative")
+POSITIVE = Rule(lambda x: x > 0, "positive")
+UNIT = Rule(lambda x: (x >= 0) & (x <= 1), "between 0 and 1")
+OPEN_UNIT = Rule(lambda x: (x > 0) & (x < 1), "strictly between 0 and 1")
+
+
+def poison(tree: Any, status: Any) -> Any:
+    """Makes every float in `tree`, and its gradient, NaN where `status` has an invalid bit.
+
+    The axes of `status` are the leading axes of each leaf.
+    """
+    # A product, since `where(ok, value, nan)` would leave a silent gradient of zero.
+    factor = jnp.where(status & INVALID, jnp.nan, 1.0)
+
+    def spoil(leaf: Any) -> Any:
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            return leaf
+        return leaf * jnp.expand_dims(factor, range(factor.ndim, jnp.ndim(leaf)))
+
+    return jax.tree.map(spoil, tree)
+
+
+def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
+    """Numbers as users hold them (lists, NumPy, pandas, integers, booleans) as a float array.
+
+    Host data stay in NumPy, so they can still be checked inside a user's `jit`.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(value, jax.core.Tracer):
+        array = value.astype(dtype)
+    elif isinstance(value, jax.Array) and value.dtype == dtype:
+        array = value
+    elif isinstance(value, list | tuple) and not is_concrete(value):
+        array = jnp.asarray(value, dtype)
+    else:
+        try:
+            array = np.asarray(value, dtype)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold numbers, with none missing: {error}") from error
+    if ndim is not None and array.ndim != ndim:
+        kind = {0: "a scalar", 1: "one-dimensional"}.get(ndim, f"{ndim}-dimensional")
+        raise ValueError(f"{name} must be {kind}, but has shape {array.shape}.")
+    return array
+
+
+def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
+    """A count that fixes a shape, so it cannot be traced."""
+    try:
+        count = operator.index(value)
+    except TypeError as error:
+        raise ValueError(f"{name} must be a concrete integer, but got {value!r}.") from error
+    if count < least or (most is not None and count > most):
+        limits = f"at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise ValueError(f"{name} must be {limits}, but got {count:,}.")
+    return count
+
+
+def choose(name: str, value: Any, options: Collection[str]) -> str:
+    """`value`, if it names one of the `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+    return value
+
+
+def need_key(key: Any, reason: str) -> jax.Array:
+    """One random key, old style or new. `reason` finishes the sentence "A key is needed to ..."."""
+    if key is None:
+        raise ValueError(f"A key is needed to {reason}: pass key=jax.random.key(0).")
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if shape == ():
+            return key
+    elif dtype == np.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}.")

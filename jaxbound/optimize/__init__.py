@@ -1,0 +1,1 @@
+"""The one compiled optax loop, and the source-or-target classifier."""
