@@ -67,6 +67,7 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
     Host data stay in NumPy, so they can still be checked inside a user's `jit`.
     """
     dtype = jax.dtypes.canonicalize_dtype(float)
+    array: Any
     if isinstance(value, jax.core.Tracer):
         array = value.astype(dtype)
     elif isinstance(value, jax.Array) and value.dtype == dtype:

@@ -53,7 +53,7 @@ def flag(condition: Any, bit: Status) -> jax.Array:
     return jnp.where(condition, np.int32(bit), np.int32(0))
 
 
-def merge(status: Any, axis: int | tuple[int, ...] | None = None) -> jax.Array:
+def merge(status: Any, axis: int | None = None) -> jax.Array:
     """Every bit that is set anywhere along `axis`."""
     return jnp.bitwise_or.reduce(jnp.asarray(status, jnp.int32), axis=axis)
 
