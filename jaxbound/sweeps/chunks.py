@@ -1,0 +1,145 @@
+"""Compiles a program for chunks that fit a memory budget, and runs one chunk on each device."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxbound.sweeps.axes import Axis
+from jaxbound.sweeps.jaxprs import as_function, largest_array_bytes
+from jaxbound.sweeps.keys import axis_bits, cell_key, seed_bits
+from jaxbound.sweeps.programs import Place, Program
+
+# A guess at working memory, as a multiple of the largest array. XLA's own figure checks it.
+LIVE_ARRAYS = 8
+
+# Cells as flat indices into the grid, and each output for those cells.
+Batch = tuple[np.ndarray, dict[str, np.ndarray]]
+
+
+class Runner:
+    """Computes the cells of one grid on a mesh of devices."""
+
+    def __init__(
+        self, axes: list[Axis], replicates: int, seed: list[int], mesh: Mesh, memory: int | None
+    ) -> None:
+        self.shape = (*map(len, axes), replicates)
+        self.mesh, self.memory = mesh, memory
+        self.seed = seed_bits(seed)[0]
+        self.bits = [axis_bits(seed, axis) for axis in axes]
+        self.numbers = [axis.numbers for axis in axes]
+
+    def run(self, program: Program, place: Place, done: np.ndarray) -> Iterator[Batch]:
+        """Yields the cells at `place` that are not `done`, a chunk for each device at a time."""
+        index = tuple(slice(None) if position is None else position for position in place)
+        finished = done.reshape(self.shape)[index].ravel()
+        if finished.all():
+            return
+        free = tuple(i for i, position in enumerate(place) if position is None)
+        step, width = _compile(program, self.shape, free, self.mesh, self.memory)
+        # Chunks start where they would in an uninterrupted run, so that they round alike.
+        starts = np.arange(0, finished.size, width, dtype=np.uint32)
+        starts = starts[~np.logical_and.reduceat(finished, starts)]
+        tables = jax.tree.map(lambda x: self._put(x, PartitionSpec()), self._tables(place))
+
+        def launch(first: int) -> tuple[int, Any]:
+            mine = starts[first : first + self.mesh.size]
+            padded = self._put(np.resize(mine, self.mesh.size), PartitionSpec("cells"))
+            count = (len(mine) - 1) * width + min(width, finished.size - int(mine[-1]))
+            return count, step(padded, *tables)
+
+        def fetch(count: int, arrays: Any) -> Batch:
+            cells, *outputs = (np.asarray(array)[:count] for array in arrays)
+            return cells, dict(zip(program.names, outputs, strict=True))
+
+        running = launch(0)
+        for first in range(self.mesh.size, len(starts), self.mesh.size):
+            batch = fetch(*running)
+            running = launch(first)  # The devices work on while the host files the last batch.
+            yield batch
+        yield fetch(*running)
+
+    def _tables(self, place: Place) -> tuple[Any, ...]:
+        """What the static values add to a cell's index and key, then the traced axes' tables."""
+        offset = np.ravel_multi_index((*(position or 0 for position in place), 0), self.shape)
+        fixed = [bits[p] for bits, p in zip(self.bits, place, strict=True) if p is not None]
+        free = [i for i, position in enumerate(place) if position is None]
+        return (
+            np.uint32(offset),
+            functools.reduce(np.bitwise_xor, fixed, self.seed),
+            [self.bits[i] for i in free],
+            [self.numbers[i] for i in free],
+        )
+
+    def _put(self, array: Any, spec: PartitionSpec) -> jax.Array:
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(
+    program: Program, shape: tuple[int, ...], free: tuple[int, ...], mesh: Mesh, memory: int | None
+) -> tuple[Any, int]:
+    """The compiled step, and the number of cells that it gives each device."""
+    count = shape[-1] * math.prod(shape[i] for i in free)
+    if mesh.devices.flat[0].platform == "cpu":
+        # At least eight chunks, so that one to eight devices run the very same code.
+        budget, widest = memory or 2**25, min(2**16, -(-count // max(8, mesh.size)))
+    else:
+        budget, widest = memory or 2**31, min(2**20, -(-count // mesh.size))
+
+    def build(limit: int) -> tuple[Any, int]:
+        chunks = -(-count // min(max(limit, 1), widest))
+        width = -(-count // chunks)  # Even chunks waste the least on padding.
+        step, arguments = sharded_step(program, shape, free, mesh, width)
+        return step.lower(*arguments).compile(), width
+
+    batch = [jax.ShapeDtypeStruct((widest, *a.shape), a.dtype) for a in program.traced.in_avals]
+    largest = largest_array_bytes(jax.make_jaxpr(jax.vmap(as_function(program.traced)))(*batch))
+    step, width = build(budget * widest // max(LIVE_ARRAYS * largest, 1))
+    usage = step.memory_analysis()
+    used = usage.temp_size_in_bytes + usage.output_size_in_bytes
+    return build(int(0.9 * width * budget / used)) if used > budget and width > 1 else (step, width)
+
+
+def sharded_step(
+    program: Program, shape: tuple[int, ...], free: tuple[int, ...], mesh: Mesh, width: int
+) -> tuple[Any, tuple[Any, ...]]:
+    """The jitted function that runs `width` cells on each device, and its arguments' types."""
+    sizes = [*(shape[i] for i in free), shape[-1]]
+    strides = [*(math.prod(shape[i + 1 :]) for i in free), 1]
+
+    def cell(number: Any, offset: Any, bits: Any, tables: Any, numbers: Any) -> list[Any]:
+        positions = [number // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+        index = offset + sum(p * stride for p, stride in zip(positions, strides, strict=True))
+        *positions, replicate = positions
+        for table, position in zip(tables, positions, strict=True):
+            bits ^= table[position]
+        values = [axis[position] for axis, position in zip(numbers, positions, strict=True)]
+        return [index, *as_function(program.traced)(cell_key(bits, replicate), *values)]
+
+    def chunk(start: jax.Array, *shared: Any) -> list[Any]:
+        # Padding repeats the last cell, so the function meets no value from outside the grid.
+        numbers = jnp.minimum(start + jnp.arange(width, dtype=np.uint32), math.prod(sizes) - 1)
+        return jax.vmap(lambda number: cell(number, *shared))(numbers)
+
+    split, whole = PartitionSpec("cells"), PartitionSpec()
+    specs = (split, whole, whole, whole, whole)
+    step = jax.jit(
+        jax.shard_map(chunk, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False),
+        in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs),
+        out_shardings=NamedSharding(mesh, whole if mesh.is_multi_process else split),
+    )
+    array, traced = jax.ShapeDtypeStruct, zip(free, program.traced.in_avals[1:], strict=True)
+    return step, (
+        array((mesh.size,), np.uint32),
+        array((), np.uint32),
+        array((2,), np.uint32),
+        [array((shape[i], 2), np.uint32) for i in free],
+        [array((shape[i], *value.shape), value.dtype) for i, value in traced],
+    )
