@@ -34,6 +34,12 @@ def random_walk(key, mu):
     return {"end": jax.lax.scan(step, 0.0, jax.random.split(key, 1000))[0]}
 
 
+def widest_gap(key, mu):
+    """A table of 512 by 64 that XLA never holds, so that memory is no burden on the bare call."""
+    points = mu + jax.random.uniform(key, (64,))
+    return {"gap": abs(jnp.linspace(0, 1, 512)[:, None] - points).max()}
+
+
 def one_draw(key, mu):
     return {"x": mu + jax.random.normal(key)}
 
@@ -43,6 +49,7 @@ WORK = {
     "Mean of 1,000 draws": (functools.partial(sample_mean, n=1000), 50_000),
     "TV on 512 points": (distance, 500_000),
     "Scan of 1,000 steps": (random_walk, 20_000),
+    "Fused reduction": (widest_gap, 200_000),
     "One draw": (one_draw, 1_000_000),
 }
 

@@ -15,7 +15,8 @@ from jaxbound.sweeps.jaxprs import as_function, largest_array_bytes
 from jaxbound.sweeps.keys import axis_bits, cell_key, seed_bits
 from jaxbound.sweeps.programs import Place, Program
 
-# A guess at working memory, as a multiple of the largest array. XLA's own figure checks it.
+# A guess at working memory, as a multiple of the largest array. XLA's own figure can narrow a
+# vmap but never widens one, since it leaves out the scratch space of fused library calls.
 LIVE_ARRAYS = 8
 
 # Cells as flat indices into the grid, and each output for those cells.
@@ -59,9 +60,11 @@ class Runner:
 
         running = launch(0)
         for first in range(self.mesh.size, len(starts), self.mesh.size):
-            batch = fetch(*running)
-            running = launch(first)  # The devices work on while the host files the last batch.
-            yield batch
+            previous = running
+            try:
+                running = launch(first)  # Ahead of time, so the devices never wait for the host.
+            finally:
+                yield fetch(*previous)
         yield fetch(*running)
 
     def _tables(self, place: Place) -> tuple[Any, ...]:
@@ -93,24 +96,35 @@ def _compile(
     else:
         budget, widest = memory or 2**31, min(2**20, -(-count // mesh.size))
 
-    def build(limit: int) -> tuple[Any, int]:
-        chunks = -(-count // min(max(limit, 1), widest))
-        width = -(-count // chunks)  # Even chunks waste the least on padding.
-        step, arguments = sharded_step(program, shape, free, mesh, width)
-        return step.lower(*arguments).compile(), width
+    output_bytes = 4 + sum(a.size * a.dtype.itemsize for a in program.traced.out_avals)
+
+    def build(limit: int) -> tuple[Any, int, int]:
+        vmaps = -(-count // min(max(limit, 1), widest))
+        width = -(-count // vmaps)  # Even widths waste the least on padding.
+        # Many narrow vmaps would be mostly dispatch, so a chunk loops over several.
+        loops = min(16, vmaps // max(16, mesh.size), budget // (8 * width * output_bytes)) or 1
+        step, arguments = sharded_step(program, shape, free, mesh, loops, width)
+        return step.lower(*arguments).compile(), loops, width
 
     batch = [jax.ShapeDtypeStruct((widest, *a.shape), a.dtype) for a in program.traced.in_avals]
     largest = largest_array_bytes(jax.make_jaxpr(jax.vmap(as_function(program.traced)))(*batch))
-    step, width = build(budget * widest // max(LIVE_ARRAYS * largest, 1))
+    step, loops, width = build(int(budget * widest / max(LIVE_ARRAYS * largest, 1)))
     usage = step.memory_analysis()
     used = usage.temp_size_in_bytes + usage.output_size_in_bytes
-    return build(int(0.9 * width * budget / used)) if used > budget and width > 1 else (step, width)
+    if used > budget and width > 1:
+        step, loops, width = build(int(0.8 * width * budget / used))
+    return step, loops * width
 
 
 def sharded_step(
-    program: Program, shape: tuple[int, ...], free: tuple[int, ...], mesh: Mesh, width: int
+    program: Program,
+    shape: tuple[int, ...],
+    free: tuple[int, ...],
+    mesh: Mesh,
+    loops: int,
+    width: int,
 ) -> tuple[Any, tuple[Any, ...]]:
-    """The jitted function that runs `width` cells on each device, and its arguments' types."""
+    """The jitted function that runs `loops` vmaps of `width` cells a device, and its arguments."""
     sizes = [*(shape[i] for i in free), shape[-1]]
     strides = [*(math.prod(shape[i + 1 :]) for i in free), 1]
 
@@ -125,8 +139,10 @@ def sharded_step(
 
     def chunk(start: jax.Array, *shared: Any) -> list[Any]:
         # Padding repeats the last cell, so the function meets no value from outside the grid.
-        numbers = jnp.minimum(start + jnp.arange(width, dtype=np.uint32), math.prod(sizes) - 1)
-        return jax.vmap(lambda number: cell(number, *shared))(numbers)
+        numbers = jnp.minimum(
+            start + jnp.arange(loops * width, dtype=np.uint32), math.prod(sizes) - 1
+        )
+        return jax.lax.map(lambda number: cell(number, *shared), numbers, batch_size=width)
 
     split, whole = PartitionSpec("cells"), PartitionSpec()
     specs = (split, whole, whole, whole, whole)

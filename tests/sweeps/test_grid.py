@@ -287,7 +287,7 @@ def test_chunks_fit_the_budget_even_if_the_first_guess_is_wrong(live_arrays, mon
 
 def test_a_step_lowers_for_cuda():
     (program,) = trace_grid(jobs.awkward, read_grid(jobs.GRID, 5), ()).values()
-    step, arguments = chunks.sharded_step(program, (1, 7, 3, 5), (1, 2), Hosts(None).mesh, 16)
+    step, arguments = chunks.sharded_step(program, (1, 7, 3, 5), (1, 2), Hosts(None).mesh, 2, 16)
     assert jax.export.export(step, platforms=["cuda"])(*arguments).platforms == ("cuda",)
 
 

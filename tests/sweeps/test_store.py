@@ -106,6 +106,16 @@ def test_ctrl_c_keeps_every_finished_cell_and_another_chunk_size_resumes(tmp_pat
     assert stored_cells(tmp_path) == list(range(63))
 
 
+def test_a_failed_launch_keeps_the_chunk_before_it(tmp_path):
+    launches = [np.uint32([0]), RuntimeError("lost")]  # Each launch calls np.resize once.
+    with (
+        mock.patch("numpy.resize", side_effect=launches),
+        pytest.raises(RuntimeError, match="lost"),
+    ):
+        run(tmp_path, devices=jax.devices()[:1])
+    assert stored_cells(tmp_path) == list(range(8))
+
+
 @pytest.mark.parametrize("files", [0, 1, 4])
 def test_a_full_disk_is_named_and_loses_nothing(files, tmp_path):
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
