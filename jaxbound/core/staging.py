@@ -1,0 +1,158 @@
+"""Two things that JAX's own transformations cannot do, as one primitive.
+
+- `in_float64` runs a function in double precision inside a float32 program. `jax.enable_x64` alone
+  is not enough: `grad` and `vmap` rewrite the program after that context has closed, and truncate.
+- `sum_over` adds up a number of terms known only at run time, and has a reverse-mode derivative,
+  which `while_loop` lacks.
+
+The derivative, transpose or batch of either call is another call of the same kind, on the
+transformed function. So each rule below transforms the function with 64 bits on, and binds again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+
+def in_float64(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` with its floats widened to 64 bits, and its results rounded back."""
+    if jax.config.jax_enable_x64:
+        return function(*cast(args, jnp.float64))
+
+    def rounded(*args: Any) -> Any:
+        out = cast(function(*cast(args, jnp.float64)), jnp.float32)
+        return jax.tree.map(lambda a: a.astype(jnp.int32) if a.dtype == jnp.int64 else a, out)
+
+    return _stage(rounded, args, looped=False)
+
+
+def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
+    """The sum of `term(i, *args)` for i below `count`. Call it inside `in_float64`.
+
+    Under `vmap` the loop runs to the largest count, so `term` must be zero past its own.
+    """
+    return _stage(term, (largest(count), *args), looped=True)
+
+
+@jax.custom_batching.custom_vmap
+def largest(value: jax.Array) -> jax.Array:
+    """An integer or boolean, or under `vmap` its largest value in the batch.
+
+    A `cond` or `while_loop` on it stays a real branch, where a batched test would run every side.
+    """
+    return value
+
+
+@largest.def_vmap
+def _largest_in_batch(size: int, batched: Sequence[bool], value: jax.Array) -> tuple[Any, bool]:
+    return largest(value.max(axis=0, initial=value.dtype.type(0))), False
+
+
+def cast(tree: Any, dtype: Any) -> Any:
+    """`tree` as arrays, with every float in `dtype`."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(dtype) if _is_float(a) else a, arrays)
+
+
+def _is_float(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jnp.floating)
+
+
+def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
+    """Traces `function` with 64 bits on, and binds it. Tracers that it closes over are operands."""
+    flat, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
+    with jax.enable_x64(True):
+        trace = jax.make_jaxpr(lambda *flat: function(*tree.unflatten(flat)), return_shape=True)
+        closed, shapes = trace(*flat)
+    traced = [isinstance(const, jax.core.Tracer) for const in closed.consts]
+    if any(traced):
+        fixed = [None if is_traced else c for c, is_traced in zip(closed.consts, traced, strict=True)]
+
+        def lifted(*operands: Any) -> Any:
+            own, found = operands[: len(flat)], operands[len(flat) :]
+            return jax.core.eval_jaxpr(closed.jaxpr, _fill(fixed, traced, found), *own)
+
+        out = _stage(lifted, (*flat, *_pick(closed.consts, traced)), looped=looped)
+    else:
+        out = _call.bind(*flat, body=closed, looped=looped)
+    return jax.tree.structure(shapes).unflatten(out)
+
+
+def _pick(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
+    return [value for value, keep in zip(values, chosen, strict=True) if keep]
+
+
+def _fill(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+    supply = iter(new)
+    return [next(supply) if swap else value for value, swap in zip(values, chosen, strict=True)]
+
+
+def _run(*args: Any, body: Any, looped: bool) -> Any:
+    function = core.jaxpr_as_fun(body)
+    with jax.enable_x64(True):
+        if not looped:
+            return function(*args)
+
+        def add(i: Any, total: Any) -> Any:
+            return jax.tree.map(jnp.add, total, function(i, *args[1:]))
+
+        zeros = [ad.zeros_like_aval(aval) for aval in body.out_avals]
+        return jax.lax.fori_loop(jnp.zeros_like(args[0]), args[0], add, zeros)
+
+
+def _lower(context: Any, *args: Any, **params: Any) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(_run, multiple_results=True)(context, *args, **params)
+
+
+def _jvp(args: Any, tangents: Any, *, body: Any, looped: bool) -> Any:
+    moves = [type(tangent) is not ad.Zero for tangent in tangents]
+    floats = [_is_float(aval) for aval in body.out_avals]
+
+    def derivative(args: Any, tangents: Any) -> Any:
+        def function(*moving: Any) -> Any:
+            return _pick(core.jaxpr_as_fun(body)(*_fill(args, moves, moving)), floats)
+
+        return jax.jvp(function, _pick(args, moves), tangents)[1]
+
+    out = _call.bind(*args, body=body, looped=looped)
+    slopes = _stage(derivative, (list(args), _pick(tangents, moves)), looped=looped)
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in body.out_avals]
+    return out, _fill(zeros, floats, slopes)
+
+
+def _transpose(cotangents: Any, *args: Any, body: Any, looped: bool) -> Any:
+    linear = [ad.is_undefined_primal(arg) for arg in args]
+    avals = [arg.aval for arg in _pick(args, linear)]
+    used = [type(cotangent) is not ad.Zero for cotangent in cotangents]
+
+    def transposed(known: Any, cotangents: Any) -> Any:
+        def function(*unknown: Any) -> Any:
+            return _pick(core.jaxpr_as_fun(body)(*_fill(known, linear, unknown)), used)
+
+        return jax.vjp(function, *map(ad.zeros_like_aval, avals))[1](cotangents)
+
+    known = _fill(args, linear, [None] * len(avals))
+    pulled = _stage(transposed, (known, _pick(cotangents, used)), looped=looped)
+    return _fill([None] * len(args), linear, pulled)
+
+
+def _batch(axis: Any, args: Any, dims: Any, *, body: Any, looped: bool) -> Any:
+    if all(dim is None for dim in dims):
+        return _call.bind(*args, body=body, looped=looped), [None] * len(body.out_avals)
+    out = _stage(jax.vmap(core.jaxpr_as_fun(body), tuple(dims)), tuple(args), looped=looped)
+    return out, [0] * len(out)
+
+
+_call = core.Primitive("jaxbound_call")
+_call.multiple_results = True
+_call.def_impl(_run)
+_call.def_abstract_eval(lambda *args, body, looped: body.out_avals)
+mlir.register_lowering(_call, _lower)
+ad.primitive_jvps[_call] = _jvp
+ad.primitive_transposes[_call] = _transpose
+batching.fancy_primitive_batchers[_call] = _batch

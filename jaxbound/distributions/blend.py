@@ -1,0 +1,136 @@
+"""A mixture as a law."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbound.core import result, static
+from jaxbound.core.gradients import safe_log
+from jaxbound.distributions.finite import Table, pick
+from jaxbound.distributions.forms import with_terms
+from jaxbound.distributions.kernels import Terms, log_mix, map_blocks
+from jaxbound.distributions.law import Law, Traits, each, take
+
+
+@result
+class Blend(Law):
+    """Stacks of components, one stack for each family, and weights that run through all of them.
+
+    `dtype` is the precision of the K × N work on normal and Student-t components.
+    """
+
+    stacks: tuple[Law, ...]
+    weights: jax.Array
+    sizes: tuple[int, ...] = static()
+    dtype: str = static()
+
+    @staticmethod
+    def of(stacks: list[Law], sizes: list[int], weights: jax.Array, dtype: str) -> "Blend":
+        parts = [stack.traits for stack in stacks]
+        if len(shapes := {part.event_shape for part in parts}) > 1:
+            raise ValueError(f"Components must share an event shape, but have {sorted(shapes)}.")
+        counts = [part.atoms and part.atoms * size for part, size in zip(parts, sizes, strict=True)]
+        traits = Traits(
+            event_shape=parts[0].event_shape,
+            kinds=frozenset().union(*(part.kinds for part in parts)),
+            uniforms=1 + max(part.uniforms for part in parts),
+            quasi=all(part.quasi for part in parts),
+            bounded=any(part.bounded for part in parts),
+            moving=any(part.moving for part in parts),
+            rectangular=all(part.rectangular for part in parts),
+            integers=all(part.integers for part in parts),
+            lattice=any(part.lattice for part in parts),
+            atoms=None if None in counts else sum(count or 0 for count in counts),
+            refusal=max(part.refusal for part in parts),
+        )
+        # Dividing by a NaN marks negative weights as invalid, even when all of them are negative.
+        total = jnp.where((weights >= 0).all(-1), weights.sum(-1), jnp.nan)
+        return Blend(traits, tuple(stacks), weights / total[..., None], tuple(sizes), dtype)
+
+    def parts(self) -> list[tuple[Law, jax.Array]]:
+        """Each stack with its weights."""
+        shares = jnp.split(self.weights, np.cumsum(self.sizes)[:-1], axis=-1)
+        return list(zip(self.stacks, shares, strict=True))
+
+    def simplified(self) -> Law:
+        """A mixture of tables is a table, which costs nothing more for each point."""
+        tables = [stack for stack in self.stacks if isinstance(stack, Table)]
+        if len(tables) < len(self.stacks) or len({t.probs.shape[-1] for t in tables}) > 1:
+            return self
+        probs = jnp.concatenate([table.probs for table in tables], -2)
+        logs = jnp.concatenate([table.log_probs for table in tables], -2)
+        weights = self.weights[..., None]
+        peak = jax.lax.stop_gradient((logs + jnp.log(weights)).max(-2, keepdims=True))
+        peak = jnp.where(jnp.isfinite(peak), peak, 0)
+        scaled = (weights * jnp.exp(jnp.minimum(logs - peak, 700))).sum(-2)
+        return Table(tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled))
+
+    def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
+        points = (x, None if isinstance(kind, int) else kind)
+
+        def mix(stack: Law, weights: jax.Array) -> jax.Array:
+            def use(terms: Terms, cost: int, params: Any) -> jax.Array:
+                return log_mix(terms, cost, params, weights, points)
+
+            return with_terms(stack, len(weights), kind, self.dtype, use)
+
+        if len(self.stacks) == 1:
+            return mix(self.stacks[0], self.weights)
+        # Mix within each stack, then between stacks. A stack with no weight is mixed evenly, which
+        # gives its total weight a one-sided derivative.
+        logs, totals = [], []
+        for stack, weights in self.parts():
+            totals.append(weights.sum())
+            weights = jnp.where(totals[-1] > 0, weights, 1.0)
+            logs.append(mix(stack, weights / weights.sum()))
+        rows = jnp.stack(logs, 1)
+        return log_mix(lambda _, w, rows: (rows + w).T, len(logs), (), jnp.stack(totals), rows)
+
+    def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        index, drawn = pick(self.weights, uniforms[0]), None
+        for stack, size in zip(self.stacks, self.sizes, strict=True):
+            law = take(stack, jnp.clip(index, 0, size - 1))
+            point = law.draw(uniforms[1 : 1 + stack.traits.uniforms], key)
+            drawn = jax.tree.map(functools.partial(jnp.where, index >= 0), point, drawn or point)
+            index -= size
+        return drawn  # type: ignore[return-value]
+
+    def valid(self) -> jax.Array:
+        return jnp.isfinite(self.weights).all() & self._gather("valid").all()
+
+    def hull(self) -> tuple[jax.Array, jax.Array]:
+        low, high = self._gather("hull")
+        return low.min(0), high.max(0)
+
+    def edges(self) -> tuple[jax.Array, jax.Array]:
+        # The members of a stack whose ends do not move all have the same ends.
+        stacks = [s if s.traits.moving else take(s, slice(1)) for s in self.stacks]
+        return self._pool([each(stack, "edges") for stack in stacks])
+
+    def landmarks(self) -> tuple[jax.Array, jax.Array]:
+        return self._pool([each(stack, "landmarks") for stack in self.stacks])
+
+    def atoms(self) -> tuple[jax.Array, jax.Array]:
+        listed = [(each(stack, "atoms"), weights) for stack, weights in self.parts()]
+        return self._pool([(x, masses * weights[:, None]) for (x, masses), weights in listed])
+
+    def cdf(self, x: jax.Array) -> jax.Array:
+        def block(x: jax.Array) -> jax.Array:
+            parts = [w @ jax.vmap(lambda law: law.cdf(x))(stack) for stack, w in self.parts()]
+            return jnp.stack(parts).sum(0)
+
+        return map_blocks(block, x, len(self.weights))
+
+    def _gather(self, method: str) -> Any:
+        values = [each(stack, method) for stack in self.stacks]
+        return jax.tree.map(lambda *rows: jnp.concatenate(rows), *values)
+
+    @staticmethod
+    def _pool(values: list[Any]) -> Any:
+        """Joins lists that are held for each component into one list."""
+        return jax.tree.map(
+            lambda *rows: jnp.concatenate([jax.lax.collapse(row, 0, 2) for row in rows]), *values
+        )

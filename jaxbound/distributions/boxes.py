@@ -1,0 +1,106 @@
+"""Carries any distribution through `jit` and `vmap`.
+
+numpyro flattens only the fields that a class declares, so a user's subclass loses its parameters,
+and an array count in a Multinomial is not hashable. A `Box` holds every attribute instead.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.transforms import Transform
+from numpyro.distributions.util import lazy_property
+
+from jaxbound.core import result, static
+
+_BOXED = (Distribution, Transform, constraints.Constraint)
+_ARRAYS = (jax.Array, np.ndarray, np.generic, float)
+
+
+@result
+class Box:
+    """An object taken apart into its class, its fixed settings and its arrays."""
+
+    cls: type = static()
+    settings: tuple[tuple[str, Any], ...] = static()
+    fields: dict[str, Any]
+
+
+@result
+class Sealed:
+    """Boxes that stay closed when the object that holds them is boxed or opened."""
+
+    contents: Any
+
+
+@result
+class _Constant:
+    value: Any = static()
+
+
+def box(value: Any) -> Any:
+    """`value` as a pytree whose leaves are all numbers."""
+    if isinstance(value, (*_ARRAYS, Sealed)):
+        return value
+    if isinstance(value, constraints.ParameterFreeConstraint):
+        return _Constant(value)
+    if isinstance(value, _BOXED):
+        return _take_apart(value)
+    if jax.tree_util.all_leaves([value]):
+        return _Constant(value)
+    return jax.tree.map(box, value, is_leaf=lambda node: node is not value)
+
+
+def unbox(value: Any) -> Any:
+    """The inverse of `box`. numpyro's own validation is off in what it returns."""
+    if isinstance(value, _Constant):
+        return value.value
+    if isinstance(value, Box):
+        opened: Any = object.__new__(value.cls)
+        vars(opened).update(value.settings, **unbox(value.fields))
+        if isinstance(opened, Distribution):
+            opened._validate_args = False
+        return opened
+    if isinstance(value, Sealed) or jax.tree_util.all_leaves([value]):
+        return value
+    return jax.tree.map(unbox, value, is_leaf=lambda node: node is not value)
+
+
+def box_distribution(name: str, value: Any) -> Box:
+    """Boxes an argument that must be a distribution."""
+    if not isinstance(value, Distribution):
+        raise TypeError(f"{name} must be a numpyro distribution, but got {type(value).__name__}.")
+    return _take_apart(value)
+
+
+def _take_apart(value: Any) -> Box:
+    cls = type(value)
+    parameters = getattr(cls, "arg_constraints", ())
+    settings, fields = [], {}
+    for name, item in sorted(vars(value).items()):
+        if isinstance(item, _ARRAYS) and not _is_cache(cls, name):
+            fields[name] = item
+        elif name == "_validate_args" or isinstance(item, weakref.ref) or _is_cache(cls, name):
+            continue
+        elif name in ("_batch_shape", "_event_shape"):
+            settings.append((name, tuple(item)))
+        elif isinstance(item, int) and _is_parameter(value, name, parameters):
+            fields[name] = item
+        elif isinstance(item, list) and name in parameters:
+            fields[name] = jax.numpy.asarray(item)
+        else:
+            fields[name] = box(item)
+    return Box(cls, tuple(settings), fields)
+
+
+def _is_cache(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), lazy_property)
+
+
+def _is_parameter(owner: Any, name: str, parameters: Any) -> bool:
+    """Whether an integer is a number to trace, as in Normal(0, 1), and not a size."""
+    if isinstance(owner, Distribution):
+        return name in parameters and name not in owner.gather_pytree_aux_fields()
+    return name in ("loc", "scale", "exponent", "lower_bound", "upper_bound")

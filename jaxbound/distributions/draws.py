@@ -1,0 +1,127 @@
+"""Points from uniforms, family by family. None of these needs TensorFlow Probability."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+# Families whose own `icdf` is a closed form.
+_WITH_QUANTILES = (
+    "AsymmetricLaplace AsymmetricLaplaceQuantile Cauchy Dagum DoublyTruncatedPowerLaw Exponential "
+    "Gompertz Gumbel HalfCauchy HalfNormal Laplace Levy Logistic LowerTruncatedPowerLaw "
+    "SoftLaplace Uniform"
+).split()
+
+Recipe = tuple[int, Callable[[Any, jax.Array, jax.Array], Any]]
+
+
+def family_of(d: Any) -> type:
+    """The class that defines the density of `d`: Gamma for a Chi2, but not for a user's override."""
+    return next(cls for cls in type(d).__mro__ if "log_prob" in vars(cls))
+
+
+def builtin_name(d: Any) -> str:
+    """The name of the family of `d` if it is numpyro's, and "" if it is a user's."""
+    family = family_of(d)
+    return family.__name__ if family.__module__.startswith("numpyro.") else ""
+
+
+def quantile_function(d: Any) -> Callable[[Any], Any] | None:
+    """The inverse CDF of a scalar `d`, where it has a closed form."""
+    name = builtin_name(d)
+    if name == "Weibull":
+        return lambda u: d.scale * (-jnp.log1p(-u)) ** (1 / d.concentration)
+    if name == "Kumaraswamy":
+        a, b = d.concentration1, d.concentration0
+        return lambda u: (-jnp.expm1(jnp.log1p(-u) / b)) ** (1 / a)
+    return d.icdf if name in _WITH_QUANTILES else None
+
+
+def recipe(d: Any) -> Recipe | None:
+    """How many uniforms a point of `d` takes, and the map `(d, uniforms, key) -> point`."""
+    size = d.event_shape[-1] if d.event_shape else 1
+    name = builtin_name(d)
+    if quantile_function(d):
+        return 1, lambda d, u, key: quantile_function(d)(u[0])  # type: ignore[misc]
+    if "Truncated" in name and hasattr(d, "base_dist"):
+        closed = not isinstance(d.base_dist, dist.StudentT | dist.Gamma)
+        return 1, lambda d, u, key: d.icdf(u[0]) if closed else _invert_cdf(d, u[0])
+    recipes: dict[str, Recipe] = {
+        "Normal": (1, lambda d, u, key: d.loc + d.scale * normal(u[0])),
+        "StudentT": (2, lambda d, u, key: d.loc + d.scale * _student(d.df, u)),
+        "Gamma": (2, lambda d, u, key: jnp.exp(_log_gamma(d.concentration, u, key)) / d.rate),
+        "Beta": (4, lambda d, u, key: _dirichlet(d._dirichlet.concentration, u, key)[0]),
+        "Dirichlet": (2 * size, lambda d, u, key: _dirichlet(d.concentration, u, key)),
+        "MultivariateNormal": (size, lambda d, u, key: d.loc + d.scale_tril @ normal(u)),
+        "MultivariateStudentT": (size + 2, _multivariate_student),
+    }
+    return recipes.get(name)
+
+
+def normal(u: jax.Array) -> jax.Array:
+    """The standard normal quantile. Single precision is ample for placing a point, and faster."""
+    centred = jnp.clip(2 * u - 1, -1 + 2.0**-24, 1 - 2.0**-24).astype(jnp.float32)
+    return 2**0.5 * jax.lax.erf_inv(centred).astype(float)
+
+
+def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
+    """Draws by the family's own sampler, except where that needs a count that is not traced."""
+    name = builtin_name(d)
+    if "Multinomial" in name:
+        probs = d._dirichlet.sample(key, shape) if name == "DirichletMultinomial" else d.probs
+        probs = jnp.broadcast_to(probs, (*shape, *d.event_shape))
+        return jax.random.multinomial(jax.random.fold_in(key, 1), d.total_count, probs)
+    return d.sample(key, shape)
+
+
+def _student(df: Any, u: jax.Array) -> jax.Array:
+    """Bailey's polar form: a radius and an angle."""
+    return jnp.sqrt(df * jnp.expm1(-2 * jnp.log(u[0]) / df)) * jnp.cos(jnp.pi * u[1])
+
+
+def _multivariate_student(d: Any, u: jax.Array, key: jax.Array) -> jax.Array:
+    spread = jnp.sqrt(d.df / 2) * jnp.exp(-_log_gamma(d.df / 2, u[-2:], key) / 2)
+    return d.loc + spread * (d.scale_tril @ normal(u[:-2]))
+
+
+def _dirichlet(concentration: jax.Array, u: jax.Array, key: jax.Array) -> jax.Array:
+    return jax.nn.softmax(_log_gamma(concentration, u.reshape(2, -1), key))
+
+
+def _log_gamma(shape: Any, u: jax.Array, key: jax.Array) -> jax.Array:
+    """The log of a Gamma(shape, 1) draw, by Marsaglia and Tsang's rejection method.
+
+    The first proposal comes from `u[0]`. At least 95% are accepted, so most of the evenness of
+    Sobol points survives. A shape below 1 is raised by one, and `u[1]` scales the draw back.
+    """
+    d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+
+    def propose(state: Any) -> Any:
+        attempt, done, value = state
+        fresh = jax.random.uniform(jax.random.fold_in(key, attempt), (2, *d.shape), jnp.float32)
+        z = normal(jnp.where(attempt == 0, u[0], fresh[0]))
+        cube = (1 + z / jnp.sqrt(9 * d)) ** 3
+        log_cube = jnp.log(jnp.abs(cube))
+        rejected = (cube <= 0) | (jnp.log(fresh[1]) >= z**2 / 2 + d * (1 - cube + log_cube))
+        return attempt + 1, done | ~rejected, jnp.where(done, value, log_cube)
+
+    start = (0, jnp.zeros(d.shape, bool), jnp.zeros(d.shape))
+    log_cube = jax.lax.while_loop(lambda s: ~s[1].all() & (s[0] < 64), propose, start)[2]
+    return jnp.log(d) + log_cube + jnp.where(shape < 1, jnp.log(u[1]) / shape, 0)
+
+
+def _invert_cdf(d: Any, u: jax.Array) -> jax.Array:
+    """The quantile of a truncated Student-t or Gamma, by bisection on a logarithmic scale."""
+    base = d.base_dist
+    centre, width = (base.loc, base.scale) if hasattr(base, "loc") else (0.0, 1e-30 / base.rate)
+    ends = getattr(d, "low", -jnp.inf if hasattr(base, "loc") else 0.0), getattr(d, "high", jnp.inf)
+
+    def halve(_: Any, bracket: Any) -> Any:
+        middle = (bracket[0] + bracket[1]) / 2
+        below = d.cdf(centre + width * jnp.sinh(middle)) < u
+        return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
+
+    bracket = tuple(jnp.clip(jnp.arcsinh((end - centre) / width), -150.0, 150.0) for end in ends)
+    return centre + width * jnp.sinh(sum(jax.lax.fori_loop(0, 32, halve, bracket)) / 2)

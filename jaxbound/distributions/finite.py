@@ -1,0 +1,86 @@
+"""Laws on finitely many points."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core import result
+from jaxbound.core.gradients import safe_log
+from jaxbound.distributions.law import ATOM, Law, Traits, all_of_row
+
+
+@result
+class Table(Law):
+    """A law on 0, 1, ..., C - 1. It keeps both forms: logs for tails, probabilities for zeros."""
+
+    probs: jax.Array
+    log_probs: jax.Array
+
+    @staticmethod
+    def from_probs(probs: jax.Array) -> "Table":
+        # Dividing by a NaN marks negative entries as invalid, even when all of them are negative.
+        total = jnp.where((probs >= 0).all(-1, keepdims=True), probs.sum(-1, keepdims=True), jnp.nan)
+        return Table(Table._traits(probs), probs / total, safe_log(probs / total))
+
+    @staticmethod
+    def from_logits(logits: jax.Array) -> "Table":
+        log_probs = jax.nn.log_softmax(logits)
+        return Table(Table._traits(logits), jnp.exp(log_probs), log_probs)
+
+    @staticmethod
+    def _traits(values: jax.Array) -> Traits:
+        return Traits((), frozenset([ATOM]), uniforms=1, integers=True, atoms=values.shape[-1])
+
+    def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
+        index = jnp.clip(x, 0, len(self.probs) - 1).astype(jnp.int32)
+        return self._of_kind(kind, jnp.where(index == x, self.log_probs[index], -jnp.inf))
+
+    def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._tagged(pick(self.probs, uniforms[0]))
+
+    def valid(self) -> jax.Array:
+        return jnp.isfinite(self.probs).all()
+
+    def hull(self) -> tuple[jax.Array, jax.Array]:
+        return jnp.array(0.0), jnp.array(len(self.probs) - 1.0)
+
+    def landmarks(self) -> tuple[jax.Array, jax.Array]:
+        centres = jnp.arange(0.0, len(self.probs) + 127, 128)  # So that no outcome is strided over.
+        return centres, jnp.ones_like(centres)
+
+    def atoms(self) -> tuple[jax.Array, jax.Array]:
+        return jnp.arange(len(self.probs), dtype=float), self.probs
+
+
+@result
+class Point(Law):
+    """All mass at one point."""
+
+    at: jax.Array
+    log_mass: jax.Array
+
+    def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
+        return self._of_kind(kind, jnp.where(all_of_row(x == self.at), 0.0, -jnp.inf))
+
+    def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._tagged(self.at)
+
+    def valid(self) -> jax.Array:
+        return jnp.isfinite(self.at).all() & (self.log_mass == 0)
+
+    def hull(self) -> tuple[jax.Array, jax.Array]:
+        return self.at, self.at
+
+    def landmarks(self) -> tuple[jax.Array, jax.Array]:
+        return self.at[None], jnp.ones(1)
+
+    def atoms(self) -> tuple[jax.Array, jax.Array]:
+        return self.at[None], jnp.ones(1)
+
+
+def pick(weights: jax.Array, uniform: jax.Array) -> jax.Array:
+    """The index that `uniform` falls on when the weights are laid end to end."""
+    ends = jnp.cumsum(weights)
+    method = "compare_all" if len(ends) <= 16 else "scan_unrolled"
+    return jnp.minimum(jnp.searchsorted(ends, uniform * ends[-1], method=method), len(ends) - 1)

@@ -1,0 +1,184 @@
+"""Fast forms for the log densities of a stack of normal or Student-t components.
+
+Both depend on a point through M = |A(x - μ)|². Expanding that square turns K × N values of M into
+one matrix product, but the expansion cancels when components lie far from their centre relative to
+their width. So each call measures that distance, and takes the fastest form that is still accurate.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln
+
+from jaxbound.core.staging import cast, largest
+from jaxbound.distributions.draws import builtin_name
+from jaxbound.distributions.family import Family
+from jaxbound.distributions.kernels import Terms, tuning
+from jaxbound.distributions.law import CONTINUOUS, Law
+from jaxbound.distributions.wrappers import Product
+
+# The expansion loses about 8 roundings of the squared distance, in widths, from the centre.
+# These limits keep that loss under 3e-4 when the work is in float32, and 1e-9 when in float64.
+_REACH = {("float32", "float32"): 512, ("float32", "float64"): 1e11, ("float64", "float64"): 1e6}
+
+_FEW = 16  # Below this many components, a matrix product saves nothing.
+
+
+class _Shape(NamedTuple):
+    """K components in d dimensions. The log density is `peak` - M/2, or - `power` log(1 + M)."""
+
+    loc: jax.Array  # K × d
+    whiten: jax.Array  # K × d for a diagonal A, or K × d × d
+    peak: jax.Array  # K
+    power: jax.Array | None  # K, or K × d for a Student-t in each coordinate
+
+
+def with_terms(
+    stack: Law, size: int, kind: Any, dtype: str, use: Callable[[Terms, int, Any], Any]
+) -> Any:
+    """Calls `use(terms, cost, params)` with the fastest accurate form for a stack of components.
+
+    `terms(params, offsets, (x, kinds))` gives their log densities, and `cost` is the entries that one point
+    takes. `kinds` is None where `kind` is one integer. `dtype` is the precision that is needed.
+    """
+    dims = math.prod(stack.traits.event_shape)
+    shape = _shape_of(stack, size) if isinstance(kind, int) and kind == CONTINUOUS else None
+    if shape is None:
+
+        def general(stack: Law, offsets: jax.Array, points: Any) -> jax.Array:
+            x, kinds = points
+            logs = jax.vmap(lambda law: law.log_density(x, kind if kinds is None else kinds))(stack)
+            return logs + offsets[:, None]
+
+        return use(general, 2 * size * dims, stack)
+
+    def by_differences(shape: _Shape) -> Any:
+        return use(functools.partial(_differences, dtype), size * dims, cast(shape, dtype))
+
+    if dims == 1 or size < _FEW or (shape.power is not None and shape.power.ndim == 2):
+        return by_differences(shape)
+
+    centre, reach = _centre(jax.lax.stop_gradient(shape))
+
+    def by_product(inner: str, shape: _Shape) -> Any:
+        params = _expand(shape, centre)
+        terms = functools.partial(_product, inner, dtype, shape.whiten.ndim == 3)
+        return use(terms, size + params[0].shape[1], (centre, *params))
+
+    inners = ["float64"] if tuning().wide_products or dtype == "float64" else []
+    if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
+        inners.insert(0, "float32")
+    too_far = sum((~(reach <= _REACH[dtype, inner]) for inner in inners), jnp.int32(0))
+    branches = [functools.partial(by_product, inner) for inner in inners]
+    return jax.lax.switch(largest(too_far), [*branches, by_differences], shape)
+
+
+def _shape_of(stack: Law, size: int) -> _Shape | None:
+    leaf = stack
+    while isinstance(leaf, Product):
+        leaf = leaf.factors
+    if not isinstance(leaf, Family):
+        return None
+    d, name = leaf.dist, builtin_name(leaf.dist)
+    if name in ("Normal", "StudentT"):
+        loc, scale = (jnp.reshape(a, (size, -1)).astype(float) for a in (d.loc, d.scale))
+        whiten, log_volume, dims = 1 / scale, jnp.log(scale), 1
+    elif name in ("MultivariateNormal", "MultivariateStudentT") and leaf is stack:
+        loc, dims = jnp.broadcast_to(d.loc, d.scale_tril.shape[:2]), d.scale_tril.shape[-1]
+        identity = jnp.broadcast_to(jnp.eye(dims), d.scale_tril.shape)
+        whiten = solve_triangular(d.scale_tril.astype(float), identity, lower=True)
+        log_volume = jnp.log(jnp.diagonal(d.scale_tril, 0, 1, 2)).sum(1, keepdims=True)
+    else:
+        return None
+    if name.endswith("Normal"):
+        peak = -log_volume - dims / 2 * math.log(2 * math.pi)
+        return _Shape(loc.astype(float), whiten, peak.sum(1), None)
+    df = jnp.reshape(d.df, (size, -1)).astype(float)
+    power = (df + dims) / 2
+    peak = gammaln(power) - gammaln(df / 2) - dims / 2 * jnp.log(df * math.pi) - log_volume
+    whiten = whiten / jnp.sqrt(df if whiten.ndim == 2 else df[..., None])
+    return _Shape(loc, whiten, peak.sum(1), power[:, 0] if power.shape[1] == 1 else power)
+
+
+def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> jax.Array:
+    shape = shape._replace(peak=shape.peak + offsets.astype(dtype))
+    x = points[0].reshape(len(points[0]), -1).astype(dtype)
+    if x.shape[1] == 1:
+        square = _square(shape.loc, shape.whiten.reshape(-1, 1), x[:, 0])
+        return _from_square(square, shape.peak, shape.power)
+    gap = x.T - shape.loc[:, :, None]
+    if shape.whiten.ndim == 2:
+        z = gap * shape.whiten[:, :, None]
+    else:
+        z = jnp.matmul(shape.whiten, gap, precision="highest")
+    if shape.power is not None and shape.power.ndim == 2:
+        return shape.peak[:, None] - (shape.power[:, :, None] * jnp.log1p(z * z)).sum(1)
+    return _from_square((z * z).sum(1), shape.peak, shape.power)
+
+
+@jax.custom_jvp
+def _square(loc: jax.Array, whiten: jax.Array, x: jax.Array) -> jax.Array:
+    return ((x - loc) * whiten) ** 2
+
+
+@functools.partial(_square.defjvp, symbolic_zeros=True)
+def _square_jvp(primals: Any, tangents: Any) -> Any:
+    """In terms of z alone, so that the backward pass stores one K × N array and not three."""
+    loc, whiten, x = primals
+    zero = jax.custom_derivatives.SymbolicZero
+    d_loc, d_whiten, d_x = (0.0 if isinstance(t, zero) else t for t in tangents)
+    z = (x - loc) * whiten
+    return z * z, z * (2 * whiten * (d_x - d_loc) + z * (2 * d_whiten / whiten))
+
+
+def _from_square(square: jax.Array, peak: jax.Array, power: jax.Array | None) -> jax.Array:
+    fall = square / 2 if power is None else power[:, None] * jnp.log1p(square)
+    return peak[:, None] - fall
+
+
+def _centre(shape: _Shape) -> tuple[jax.Array, jax.Array]:
+    """Where to expand the square, and the largest squared distance from there, in widths."""
+    full = shape.whiten.ndim == 3
+    precision = (shape.whiten**2).sum(1) if full else shape.whiten**2
+    centre = (precision * shape.loc).sum(0) / precision.sum(0)
+    gap = jnp.abs(shape.loc - centre)
+    z = (jnp.abs(shape.whiten) * gap[:, None]).sum(2) if full else shape.whiten * gap
+    return centre, ((z**2).sum(1) * (1 if shape.power is None else 2 * shape.power)).max()
+
+
+def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
+    """The coefficients of the features (xᵢxⱼ, xᵢ, 1): in M, or for a normal in the log density."""
+    loc = shape.loc - centre
+    if shape.whiten.ndim == 2:
+        second = shape.whiten**2
+        first = second * loc
+    else:
+        precision = shape.whiten.swapaxes(1, 2) @ shape.whiten
+        i, j = np.triu_indices(len(centre))
+        second, first = precision[:, i, j] * (2 - (i == j)), (precision * loc[:, None]).sum(2)
+    constant = (first * loc).sum(1, keepdims=True)
+    if shape.power is None:
+        return jnp.hstack([-second / 2, first, shape.peak[:, None] - constant / 2]), None, None
+    return jnp.hstack([second, -2 * first, constant]), shape.peak, shape.power
+
+
+def _product(
+    inner: str, dtype: str, full: bool, params: Any, offsets: jax.Array, points: Any
+) -> jax.Array:
+    centre, coefficients, peak, power = params
+    x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner)
+    i, j = np.triu_indices(len(centre))
+    features = jnp.hstack([x[:, i] * x[:, j] if full else x * x, x, jnp.ones_like(x[:, :1])])
+    if power is None:  # An infinity inside a matrix product could turn into NaN.
+        constant = coefficients[:, -1] + jnp.maximum(offsets, -1e30)
+        coefficients = jnp.column_stack([coefficients[:, :-1], constant])
+    out = jnp.matmul(coefficients.astype(inner), features.T, precision="highest").astype(dtype)
+    if power is None:
+        return out
+    return _from_square(out, (peak + offsets).astype(dtype), power.astype(dtype))

@@ -1,0 +1,275 @@
+"""Mixtures and posterior predictives, as numpyro distributions."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+
+from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
+from jaxbound.core.gradients import spoil
+from jaxbound.core.staging import in_float64
+from jaxbound.distributions.batch import Batch, common_shape, map_members
+from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
+from jaxbound.distributions.convert import as_laws, blend, stacked_laws
+from jaxbound.distributions.kernels import tuning
+from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
+
+_SOME_WEIGHT = Rule(lambda total: total > 0, "positive, since they cannot all be zero")
+
+
+class Mixture(Distribution):
+    """The mixture Σₖ wₖ pₖ of any numpyro distributions.
+
+    `log_prob` works in blocks, so its memory is linear in points plus components, also for its
+    gradient. In float32 it is within 1e-3, plus a millionth of its size, of the exact value.
+
+    Args:
+        components: A distribution whose leading batch axis indexes the K components, or a list of
+            K distributions, which may be of different families.
+        weights: K non-negative numbers, which are scaled to sum to one. Equal by default. Weights
+            that differ across the remaining batch axes have shape `(K, *batch_shape)`.
+    """
+
+    pytree_data_fields = ("_stacks", "_weights")
+    pytree_aux_fields = ("_stacked", "_order", "_weight_axes", "_kinds")
+
+    def __init__(self, components: Distribution | Sequence[Distribution], weights: Any = None):
+        if isinstance(components, Distribution):
+            self._build([box(components)], False, None, weights)
+        else:
+            stacks, order = _stack_alike(components)
+            self._build(stacks, True, order, weights)
+
+    def _build(self, stacks: list[Box], stacked: bool, order: Any, weights: Any) -> None:
+        """`stacked` says that the leading axis is one that the boxed objects do not know of."""
+        self._stacks, self._stacked, self._order = Sealed(tuple(stacks)), stacked, order
+        valid, summary = _inspect(self._stacks, stacked)
+        size, self._kinds, event_shape = len(valid), summary.law.traits.kinds, summary.law.traits.event_shape
+        if is_concrete(valid) and not np.all(valid):
+            index = np.argmin(valid) if order is None else order[np.argmin(valid)]
+            raise ValueError(f"components[{index}] has a parameter that is NaN or out of range.")
+        weights = as_floats("weights", np.ones(size) if weights is None else weights)
+        if weights.shape[:1] != (size,):
+            raise ValueError(
+                f"weights must have one entry for each of the {size} components, "
+                f"but has shape {weights.shape}."
+            )
+        if is_concrete(weights):
+            NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
+            _SOME_WEIGHT.check("The sum of weights", np.sum(np.asarray(weights), 0), Status.INVALID_WEIGHTS)
+        self._weights, self._weight_axes = weights, weights.ndim
+        batch_shape = common_shape(components=summary.shape, weights=weights.shape[1:])
+        super().__init__(batch_shape, event_shape, validate_args=False)
+
+    @property
+    def weights(self) -> jax.Array:
+        """The weights, scaled to sum to one."""
+        return jnp.asarray(self._weights) / jnp.sum(self._weights, self.mapped_axes, keepdims=True)
+
+    @property
+    def components(self) -> Any:
+        """The components as they were given: a batched distribution, or a list."""
+        stacks = self._stacks.contents
+        if not self._stacked:
+            return unbox(stacks[0])
+        listed = [
+            unbox(jax.tree.map(lambda leaf, i=i: leaf[i], stack))
+            for stack in stacks
+            for i in range(len(jax.tree.leaves(stack)[0]))
+        ]
+        return [listed[i] for i in self.positions]
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where each component stands once components of one family are put side by side."""
+        size = self._weights.shape[self.mapped_axes]
+        return np.arange(size) if self._order is None else np.argsort(self._order)
+
+    @property
+    def mapped_axes(self) -> int:
+        """How many leading axes `vmap` has added since the mixture was built."""
+        return self._weights.ndim - self._weight_axes
+
+    @constraints.dependent_property
+    def support(self) -> Any:  # type: ignore[override]
+        first, *others = (unbox(stack).support for stack in self._stacks.contents)
+        if isinstance(first, constraints.ParameterFreeConstraint) and all(s is first for s in others):
+            return first
+        low, high = _hull(self)
+        whole = constraints.integer_interval if self._kinds == {ATOM} else constraints.interval
+        finite = not is_concrete(low, high) or np.isfinite([low, high]).all()
+        each = whole(low, high) if finite or self._kinds == {ATOM} else constraints.real
+        return constraints.independent(each, self.event_dim) if self.event_dim else each
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        """The log density, which is -inf outside the support. On an atom it is the log mass."""
+        value = as_floats("value", value)
+        if value.shape[value.ndim - self.event_dim :] != self.event_shape:
+            raise ValueError(
+                f"value has shape {value.shape}, which does not end in the event shape "
+                f"{self.event_shape}."
+            )
+        return _log_prob(self, value)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Independent draws. They carry no gradient."""
+        return _sample(self, need_key(key, "sample"), tuple(sample_shape))
+
+    @property
+    def mean(self) -> jax.Array:
+        return self._average(lambda d: d.mean)
+
+    @property
+    def variance(self) -> jax.Array:
+        centre = self.mean
+        return self._average(lambda d: d.variance + (d.mean - centre) ** 2)
+
+    def cdf(self, value: Any) -> jax.Array:
+        """The distribution function of a scalar mixture whose components have one."""
+        return _cdf(self, as_floats("value", value))
+
+    def _average(self, statistic: Callable[[Any], Any]) -> jax.Array:
+        def values(stack: Box) -> jax.Array:
+            if self._stacked:
+                return jax.vmap(lambda one: statistic(unbox(one)))(stack)
+            return jnp.broadcast_to(statistic(unbox(stack)), (len(self._weights), *self.shape()))
+
+        rows = jnp.concatenate([values(stack) for stack in self._stacks.contents])[self.positions]
+        weights = jnp.expand_dims(self.weights, range(1, 1 + len(self.batch_shape) + 1 - self._weight_axes))
+        return (jnp.expand_dims(weights, range(weights.ndim, rows.ndim)) * rows).sum(0)
+
+    def as_blend(self, dtype: str) -> Batch:
+        """The mixture as laws, with its components side by side as in `positions`."""
+        weights = self._weights if self._order is None else self._weights[np.array(self._order)]
+        stacks = _component_laws(self._stacks, self._stacked, dtype)
+        return blend(stacks, jnp.moveaxis(weights, 0, -1), dtype)
+
+
+def mixture_of_draws(likelihood: Callable[[Any], Distribution], draws: Any, weights: Any) -> Mixture:
+    """The mixture of `likelihood(draw)` over the leading axis of the arrays in `draws`."""
+    stack = jax.vmap(lambda draw: box_distribution("likelihood(draw)", likelihood(draw)))(draws)
+    mixture = Mixture.__new__(Mixture)
+    mixture._build([stack], True, None, weights)
+    return mixture
+
+
+def working_dtype() -> str:
+    """The precision that the caller works in. Ask before entering `in_float64`."""
+    return jax.dtypes.canonicalize_dtype(float).name
+
+
+def _stack_alike(components: Any) -> tuple[list[Box], tuple[int, ...] | None]:
+    """Stacks the distributions that have the same structure, and says where each came from."""
+    if not isinstance(components, Iterable):
+        box_distribution("components", components)
+    groups: dict[Any, list[tuple[int, Box]]] = {}
+    for i, component in enumerate(components):
+        boxed = box_distribution(f"components[{i}]", component)
+        leaves, tree = jax.tree.flatten(boxed)
+        groups.setdefault((tree, tuple(map(np.shape, leaves))), []).append((i, boxed))
+    if not groups:
+        raise ValueError("components is empty: there must be at least one.")
+
+    def stack(*leaves: Any) -> Any:
+        return np.stack(leaves) if is_concrete(leaves) else jnp.stack(leaves)
+
+    stacks = [jax.tree.map(stack, *(boxed for _, boxed in group)) for group in groups.values()]
+    order = tuple(i for group in groups.values() for i, _ in group)
+    return stacks, order if len(groups) > 1 else None
+
+
+def _component_laws(stacks: Sealed, stacked: bool, dtype: str) -> list[Batch]:
+    batches = [(stacked_laws if stacked else as_laws)(stack, dtype) for stack in stacks.contents]
+    if batches[0].shape[:1] in ((), (0,)):
+        raise ValueError(
+            "components must have a leading batch axis with at least one entry, but has batch "
+            f"shape {batches[0].shape}. For a single distribution, pass a list: [components]."
+        )
+    return [batch.first_axis_last() for batch in batches]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _inspect(stacks: Sealed, stacked: bool) -> tuple[jax.Array, Any]:
+    """Whether each component is valid, and the mixture's traits and batch shape."""
+
+    def inspect(stacks: Sealed) -> Any:
+        batches = _component_laws(stacks, stacked, "float64")
+        valid = [b.map(lambda law: law.valid()).reshape(-1, b.shape[-1]).all(0) for b in batches]
+        whole = blend(batches, jnp.ones(sum(map(len, valid))), "float64")
+        return jnp.concatenate(valid), Batch(Law(whole.law.traits), whole.shape)
+
+    return in_float64(inspect, jax.lax.stop_gradient(stacks))
+
+
+def _on_laws(function: Callable[..., Any], mixture: Mixture, *args: Any) -> Any:
+    dtype = working_dtype()
+    return in_float64(lambda m, *args: function(as_laws(m, dtype), *args), box(mixture), *args)
+
+
+def _over_points(function: Callable[[Law, jax.Array], jax.Array], batch: Batch, x: jax.Array) -> Any:
+    """`function(law, points)` for each law, at the points of `x` that broadcast against it."""
+    event_shape = batch.law.traits.event_shape
+    shape = common_shape(value=x.shape[: x.ndim - len(event_shape)], mixture=batch.shape)
+    sizes = (1,) * (len(shape) - len(batch.shape)) + batch.shape
+    own = [axis for axis, size in enumerate(sizes) if size != 1]
+    batch = batch.reshape(tuple(sizes[axis] for axis in own))
+    x = jnp.moveaxis(jnp.broadcast_to(x, shape + event_shape), own, range(len(own)))
+    layout = x.shape[: len(shape)]
+    count = math.prod(layout[len(own) :])
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape)
+
+    def member(law: Law, x: jax.Array) -> jax.Array:
+        return spoil(function(law, x), ~law.valid(), law) + jnp.where(all_of_row(x == x), 0, jnp.nan)
+
+    cost = count * max(leaf.size for leaf in jax.tree.leaves(batch.law)) // math.prod(batch.shape)
+    x = x.reshape(*batch.shape, count, *event_shape)
+    out = map_members(member, [batch], x, group=tuning().block // cost)
+    return jnp.moveaxis(out.reshape(layout), range(len(own)), own)
+
+
+@jax.jit
+def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
+    def log_prob(law: Law, x: jax.Array) -> jax.Array:
+        *others, out = (law.log_density(x, kind) for kind in sorted(law.traits.kinds))
+        for other in others:
+            out = jnp.where(out > -jnp.inf, out, other)
+        return jnp.where(out <= VANISHING, -jnp.inf, out)
+
+    return _on_laws(functools.partial(_over_points, log_prob), mixture, value)
+
+
+@jax.jit
+def _cdf(mixture: Mixture, value: jax.Array) -> jax.Array:
+    if mixture.event_shape != ():
+        raise ValueError(f"cdf needs a scalar mixture, but the event shape is {mixture.event_shape}.")
+    return _on_laws(functools.partial(_over_points, lambda law, x: law.cdf(x)), mixture, value)
+
+
+@jax.jit
+def _hull(mixture: Mixture) -> tuple[jax.Array, jax.Array]:
+    return _on_laws(lambda batch: batch.map(lambda law: law.hull()), jax.lax.stop_gradient(mixture))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(mixture: Mixture, key: jax.Array, sample_shape: tuple[int, ...]) -> jax.Array:
+    def point(law: Law, key: jax.Array) -> jax.Array:
+        uniform_key, spare_key = jax.random.split(key)
+        uniforms = jax.random.uniform(uniform_key, (law.traits.uniforms,), minval=1e-16)
+        x = law.draw(uniforms, spare_key)[0]
+        return x.astype(int) if law.traits.integers else jnp.where(law.valid(), x, jnp.nan)
+
+    def sample(batch: Batch, key: jax.Array) -> jax.Array:
+        def one(key: jax.Array) -> jax.Array:
+            keyed = Batch((batch.law, jax.random.split(key, batch.shape)), batch.shape)
+            return keyed.map(lambda pair: point(*pair))
+
+        x = jax.lax.map(one, jax.random.split(key, math.prod(sample_shape)), batch_size=4096)
+        return x.reshape(sample_shape + x.shape[1:])
+
+    return _on_laws(sample, jax.lax.stop_gradient(mixture), key)
