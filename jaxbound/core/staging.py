@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 def in_float64(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` with its floats widened to 64 bits, and its results rounded back."""
-    if jax.config.jax_enable_x64:
+    if jax.enable_x64.value:
         return function(*cast(args, jnp.float64))
 
     def rounded(*args: Any) -> Any:
@@ -58,19 +58,29 @@ def cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda a: a.astype(dtype) if _is_float(a) else a, arrays)
 
 
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose structure type is hidden from type checkers."""
+    return jax.tree.flatten(tree)
+
+
 def _is_float(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jnp.floating)
 
 
 def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
     """Traces `function` with 64 bits on, and binds it. Tracers that it closes over are operands."""
-    flat, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
+    flat, tree = flatten(jax.tree.map(jnp.asarray, args))
+
+    def on_leaves(*leaves: Any) -> Any:
+        return function(*tree.unflatten(leaves))
+
     with jax.enable_x64(True):
-        trace = jax.make_jaxpr(lambda *flat: function(*tree.unflatten(flat)), return_shape=True)
-        closed, shapes = trace(*flat)
+        closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*flat)
     traced = [isinstance(const, jax.core.Tracer) for const in closed.consts]
     if any(traced):
-        fixed = [None if is_traced else c for c, is_traced in zip(closed.consts, traced, strict=True)]
+        fixed = [
+            None if is_traced else c for c, is_traced in zip(closed.consts, traced, strict=True)
+        ]
 
         def lifted(*operands: Any) -> Any:
             own, found = operands[: len(flat)], operands[len(flat) :]
@@ -79,7 +89,7 @@ def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
         out = _stage(lifted, (*flat, *_pick(closed.consts, traced)), looped=looped)
     else:
         out = _call.bind(*flat, body=closed, looped=looped)
-    return jax.tree.structure(shapes).unflatten(out)
+    return flatten(shapes)[1].unflatten(out)
 
 
 def _pick(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:

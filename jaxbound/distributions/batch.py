@@ -71,7 +71,7 @@ def map_members(function: Callable[..., Any], batches: list[Batch], *args: Any, 
     inputs = [*batches, *(Batch(arg, shape) for arg in args)]
     rows = {
         i: jax.tree.map(
-            lambda a: (a[index] if index.size > count else a.reshape(*layout, *a.shape[1:])),
+            lambda a: a[index] if index.size > count else a.reshape(*layout, *a.shape[1:]),
             batch.broadcast(shape).reshape((count,)).law,
         )
         for i, batch in enumerate(inputs)
@@ -82,4 +82,6 @@ def map_members(function: Callable[..., Any], batches: list[Batch], *args: Any, 
         out = jax.tree.map(lambda a: a[None], member(jax.tree.map(lambda a: a[0], rows)))
     else:
         out = jax.lax.map(jax.checkpoint(member, prevent_cse=False), rows)
-    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count].reshape(*shape, *a.shape[2:]), out)
+    return jax.tree.map(
+        lambda a: jax.lax.collapse(a, 0, 2)[:count].reshape(*shape, *a.shape[2:]), out
+    )

@@ -1,6 +1,7 @@
 """A mixture as a law."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,6 +42,7 @@ class Blend(Law):
             bounded=any(part.bounded for part in parts),
             moving=any(part.moving for part in parts),
             rectangular=all(part.rectangular for part in parts),
+            kinked=any(part.kinked for part in parts),
             integers=all(part.integers for part in parts),
             lattice=any(part.lattice for part in parts),
             atoms=None if None in counts else sum(count or 0 for count in counts),
@@ -66,7 +68,9 @@ class Blend(Law):
         peak = jax.lax.stop_gradient((logs + jnp.log(weights)).max(-2, keepdims=True))
         peak = jnp.where(jnp.isfinite(peak), peak, 0)
         scaled = (weights * jnp.exp(jnp.minimum(logs - peak, 700))).sum(-2)
-        return Table(tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled))
+        return Table(
+            tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled)
+        )
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         points = (x, None if isinstance(kind, int) else kind)
@@ -88,6 +92,22 @@ class Blend(Law):
             logs.append(mix(stack, weights / weights.sum()))
         rows = jnp.stack(logs, 1)
         return log_mix(lambda _, w, rows: (rows + w).T, len(logs), (), jnp.stack(totals), rows)
+
+    def reduce_components(
+        self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any
+    ) -> jax.Array:
+        """Joins `reduce(log_densities, cost)`, which has a row for each component, over the stacks.
+
+        `log_densities((x, kinds))` is components × points, and one point takes `cost` entries.
+        """
+
+        def rows(stack: Law, size: int) -> jax.Array:
+            def use(terms: Terms, cost: int, params: Any) -> jax.Array:
+                return reduce(lambda points: terms(params, jnp.zeros(size), points), cost)
+
+            return with_terms(stack, size, kind, self.dtype, use)
+
+        return jnp.concatenate(list(map(rows, self.stacks, self.sizes)))
 
     def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         index, drawn = pick(self.weights, uniforms[0]), None

@@ -1,8 +1,7 @@
 """Turns numpyro distributions into laws. This is where their wrappers and quirks end."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms
 
-from jaxbound.core import result, static
+from jaxbound.core.staging import in_float64
 from jaxbound.distributions import members
 from jaxbound.distributions.batch import Batch, Shape, common_shape
 from jaxbound.distributions.blend import Blend
@@ -19,7 +18,7 @@ from jaxbound.distributions.boxes import Box, box, unbox
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Point, Table
-from jaxbound.distributions.law import ATOM, Law, Traits
+from jaxbound.distributions.law import ATOM, Traits
 from jaxbound.distributions.wrappers import Fold, Image, Product
 
 _NO_DENSITY = {
@@ -36,6 +35,12 @@ _NO_DENSITY = {
 def as_laws(boxed: Box, dtype: str) -> Batch:
     """The laws of a boxed distribution. `dtype` is the precision of the work inside mixtures."""
     return _laws(unbox(boxed), dtype)
+
+
+@jax.jit
+def is_valid(boxed: Box) -> jax.Array:
+    """Whether each member of a boxed distribution has its parameters in range."""
+    return in_float64(lambda b: as_laws(b, "float64").map(lambda law: law.valid()), boxed)
 
 
 def stacked_laws(boxed: Box, dtype: str) -> Batch:
@@ -81,7 +86,7 @@ def _laws(d: Any, dtype: str) -> Batch:
                 batch = Batch(Product.of(batch.law, batch.shape[-1]), batch.shape[:-1])
             return batch
         case "TransformedDistribution":
-            return functools.reduce(_transform, _steps(d.transforms), inner(d.base_dist))
+            return functools.reduce(_transform, single_transforms(d.transforms), inner(d.base_dist))
         case "FoldedDistribution":
             return _transform(inner(d.base_dist), transforms.AbsTransform())
         case "_MixtureBase":
@@ -133,13 +138,13 @@ def _with_zero(base: Batch, gate: Any, dtype: str) -> Batch:
     return blend(stacks, jnp.stack([1.0 * gate, 1.0 - gate], -1), dtype)
 
 
-def _steps(chain: list[Any]) -> Iterator[Any]:
+def single_transforms(chain: Any) -> Iterator[Any]:
     """The single transforms in a chain."""
     for transform in chain:
         if isinstance(transform, transforms.ComposeTransform):
-            yield from _steps(transform.parts)
+            yield from single_transforms(transform.parts)
         elif isinstance(transform, transforms.IndependentTransform):
-            yield from _steps([transform.base_transform])
+            yield from single_transforms([transform.base_transform])
         elif not isinstance(transform, transforms.IdentityTransform):
             yield transform
 
@@ -155,5 +160,3 @@ def _transform(base: Batch, transform: Any) -> Batch:
     shape = common_shape(base=base.shape, transform=bijection.shape)
     parts = base.broadcast(shape).law, bijection.broadcast(shape).law
     return Batch(Image.of(*parts, event_shape, elementwise), shape)
-
-

@@ -8,17 +8,30 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 # Families whose own `icdf` is a closed form.
-_WITH_QUANTILES = (
-    "AsymmetricLaplace AsymmetricLaplaceQuantile Cauchy Dagum DoublyTruncatedPowerLaw Exponential "
-    "Gompertz Gumbel HalfCauchy HalfNormal Laplace Levy Logistic LowerTruncatedPowerLaw "
-    "SoftLaplace Uniform"
-).split()
+_WITH_QUANTILES = [
+    "AsymmetricLaplace",
+    "AsymmetricLaplaceQuantile",
+    "Cauchy",
+    "Dagum",
+    "DoublyTruncatedPowerLaw",
+    "Exponential",
+    "Gompertz",
+    "Gumbel",
+    "HalfCauchy",
+    "HalfNormal",
+    "Laplace",
+    "Levy",
+    "Logistic",
+    "LowerTruncatedPowerLaw",
+    "SoftLaplace",
+    "Uniform",
+]
 
 Recipe = tuple[int, Callable[[Any, jax.Array, jax.Array], Any]]
 
 
 def family_of(d: Any) -> type:
-    """The class that defines the density of `d`: Gamma for a Chi2, but not for a user's override."""
+    """The class that defines the density of `d`: Gamma for a Chi2, unless it overrides that."""
     return next(cls for cls in type(d).__mro__ if "log_prob" in vars(cls))
 
 

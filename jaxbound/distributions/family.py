@@ -18,7 +18,8 @@ from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits, all_of_row
 
 # Families whose log density and its gradient are finite everywhere, so they need no guard.
-_SMOOTH = ("Normal", "StudentT", "Cauchy", "Laplace", "MultivariateNormal", "MultivariateStudentT")
+_SMOOTH = ("Normal", "StudentT", "Cauchy", "MultivariateNormal", "MultivariateStudentT")
+_CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 _MOST_ENTRIES = 2**20  # In the table that lists a multinomial support.
 
 
@@ -49,6 +50,7 @@ class Family(Law):
             bounded=ends,
             moving=ends and support is not None and supports.has_parameters(support),
             rectangular=support is None or supports.is_rectangular(support),
+            kinked=_corner(d) is not None,
             integers=kind == ATOM,
             lattice=kind == ATOM and scalar,
             atoms=0 if kind != ATOM or scalar else _count_outcomes(d),
@@ -68,7 +70,7 @@ class Family(Law):
             return _log_prob(unbox(member), x.astype(int) if discrete else x)
 
         member = self.member if supports.declared(d) else _watch_hidden_ends(self.member)
-        floor = -jnp.inf if discrete or not draws.builtin_name(d) else VANISHING
+        floor = -jnp.inf if discrete else VANISHING
         return self._of_kind(kind, guarded(log_prob, member, x, inside, floor))
 
     def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -87,13 +89,16 @@ class Family(Law):
 
     def landmarks(self) -> tuple[jax.Array, jax.Array]:
         d = jax.lax.stop_gradient(self).dist
-        bump = _bump(d)
-        if bump is not None:
-            centre, width = (jnp.reshape(jnp.asarray(value, float), 1) for value in bump)
-            return jnp.where(jnp.isfinite(centre), centre, 0), jnp.where(width < jnp.inf, width, 1)
-        # Only draws can find the bumps of an unknown density. Each run of 8 gives a landmark.
-        runs = jnp.sort(self._pilot()).reshape(-1, 8)
-        return runs[:, 4], 4 * (runs[:, 6] - runs[:, 2])
+        if bump := _corner(d) or _bump(d):
+            centres, widths = (jnp.reshape(jnp.asarray(value, float), 1) for value in bump)
+        else:  # Only draws can find the bumps of an unknown density. Each run of 8 gives one.
+            runs = jnp.sort(self._pilot()).reshape(-1, 8)
+            centres, widths = runs[:, 4], 4 * (runs[:, 6] - runs[:, 2])
+        low, high = jax.lax.stop_gradient(self.hull())
+        centres = jnp.clip(centres, low, high)
+        if self.traits.lattice:  # A sum must not stride over the ends.
+            centres, widths = jnp.hstack([centres, low, high]), jnp.hstack([widths, 0, 0])
+        return centres, widths
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         if not self.traits.atoms:
@@ -153,11 +158,32 @@ def guarded(
 
 
 def _log_prob(d: Any, x: jax.Array) -> jax.Array:
-    if draws.builtin_name(d) == "BinomialProbs":  # numpyro clamps the probability away from 0 and 1.
+    if draws.builtin_name(d) == "BinomialProbs":  # numpyro clamps away from 0 and 1.
         n, k = d.total_count * 1.0, x * 1.0
         ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
         return ways + xlogy(k, d.probs) + xlog1py(n - k, -d.probs)
+    if corner := _corner(d):
+        # The log density is two straight lines. Rounding their corner changes the mass by 1e-9,
+        # and lets quadrature see the second derivative that sits there.
+        loc, width = corner
+        radius = jnp.hypot(x - loc, width)
+        return (
+            d.log_prob((loc + x + radius) / 2)
+            + d.log_prob((loc + x - radius) / 2)
+            - d.log_prob(loc)
+        )
     return d.log_prob(x)
+
+
+def _corner(d: Any) -> tuple[Any, Any] | None:
+    """Where a Laplace density, truncated or not, has its kink, and the width to round it by."""
+    core = getattr(d, "base_dist", d) if draws.builtin_name(d) else d
+    kinked = draws.builtin_name(core) in (
+        "Laplace",
+        "AsymmetricLaplace",
+        "AsymmetricLaplaceQuantile",
+    )
+    return (1.0 * core.loc, _CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
 
 
 def _bump(d: Any) -> tuple[Any, Any] | None:

@@ -20,7 +20,9 @@ class Table(Law):
     @staticmethod
     def from_probs(probs: jax.Array) -> "Table":
         # Dividing by a NaN marks negative entries as invalid, even when all of them are negative.
-        total = jnp.where((probs >= 0).all(-1, keepdims=True), probs.sum(-1, keepdims=True), jnp.nan)
+        total = jnp.where(
+            (probs >= 0).all(-1, keepdims=True), probs.sum(-1, keepdims=True), jnp.nan
+        )
         return Table(Table._traits(probs), probs / total, safe_log(probs / total))
 
     @staticmethod
@@ -45,10 +47,6 @@ class Table(Law):
     def hull(self) -> tuple[jax.Array, jax.Array]:
         return jnp.array(0.0), jnp.array(len(self.probs) - 1.0)
 
-    def landmarks(self) -> tuple[jax.Array, jax.Array]:
-        centres = jnp.arange(0.0, len(self.probs) + 127, 128)  # So that no outcome is strided over.
-        return centres, jnp.ones_like(centres)
-
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         return jnp.arange(len(self.probs), dtype=float), self.probs
 
@@ -71,9 +69,6 @@ class Point(Law):
 
     def hull(self) -> tuple[jax.Array, jax.Array]:
         return self.at, self.at
-
-    def landmarks(self) -> tuple[jax.Array, jax.Array]:
-        return self.at[None], jnp.ones(1)
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         return self.at[None], jnp.ones(1)

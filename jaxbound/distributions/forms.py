@@ -44,8 +44,8 @@ def with_terms(
 ) -> Any:
     """Calls `use(terms, cost, params)` with the fastest accurate form for a stack of components.
 
-    `terms(params, offsets, (x, kinds))` gives their log densities, and `cost` is the entries that one point
-    takes. `kinds` is None where `kind` is one integer. `dtype` is the precision that is needed.
+    `terms(params, offsets, (x, kinds))` gives their log densities, and `cost` is the entries that
+    one point takes. `kinds` is None where `kind` is one integer. `dtype` is the precision needed.
     """
     dims = math.prod(stack.traits.event_shape)
     shape = _shape_of(stack, size) if isinstance(kind, int) and kind == CONTINUOUS else None

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core.gradients import safe_log
+from jaxbound.core.staging import flatten
 
 # (parameters, K offsets, a block of points) -> each component's log density plus its offset at
 # each point, K × block. A form folds the offsets into its own constants, which saves a pass.
@@ -108,7 +109,7 @@ def _known(tangent: Any) -> Any:
 
 def _partial_jvp(function: Callable[..., Any], args: Any, tangents: Any) -> Any:
     """`jax.jvp` in only those leaves whose tangent is not None."""
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = flatten(args)
     moving = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if t is not None}
 
     def restricted(values: dict[int, Any]) -> Any:

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     bounded: bool = False  # Whether some coordinate of the continuous part may have a finite end.
     moving: bool = False  # Whether such an end may depend on the parameters.
     rectangular: bool = True  # Whether those ends describe the support in full.
+    kinked: bool = False  # Whether the density has a corner.
     integers: bool = False  # Whether every point is made of integers.
     lattice: bool = False  # Whether it has mass on integers that `atoms` does not list.
     atoms: int | None = 0  # How many atoms `atoms` lists. None if they cannot be listed.
@@ -69,8 +70,8 @@ class Law:
         return low[None][:rows], high[None][:rows]
 
     def landmarks(self) -> tuple[jax.Array, jax.Array]:
-        """For a scalar law, the centres and widths of its bumps. Rough values will do."""
-        raise NotImplementedError
+        """For a scalar law, the centres and widths of its bumps, apart from listed atoms."""
+        return jnp.zeros(0), jnp.zeros(0)
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         """The `traits.atoms` listed points, which may repeat, and the mass of each entry."""

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
+from jaxbound.core.staging import flatten
 from jaxbound.distributions.batch import Shape
 from jaxbound.distributions.boxes import Box, box, unbox
 
@@ -57,7 +58,7 @@ def mapped_axes(d: Any) -> int:
 
 
 def _spread(boxed: Any, own_axes: list[int], declared: Shape) -> tuple[Any, Shape]:
-    leaves, tree = jax.tree.flatten(boxed)
+    leaves, tree = flatten(boxed)
     cuts = [max(jnp.ndim(leaf) - own, 0) for leaf, own in zip(leaves, own_axes, strict=True)]
     shapes = [jnp.shape(leaf) for leaf in leaves]
     batch = np.broadcast_shapes(declared, *(s[:cut] for s, cut in zip(shapes, cuts, strict=True)))

@@ -49,7 +49,11 @@ class Mixture(Distribution):
         """`stacked` says that the leading axis is one that the boxed objects do not know of."""
         self._stacks, self._stacked, self._order = Sealed(tuple(stacks)), stacked, order
         valid, summary = _inspect(self._stacks, stacked)
-        size, self._kinds, event_shape = len(valid), summary.law.traits.kinds, summary.law.traits.event_shape
+        size, self._kinds, event_shape = (
+            len(valid),
+            summary.law.traits.kinds,
+            summary.law.traits.event_shape,
+        )
         if is_concrete(valid) and not np.all(valid):
             index = np.argmin(valid) if order is None else order[np.argmin(valid)]
             raise ValueError(f"components[{index}] has a parameter that is NaN or out of range.")
@@ -61,7 +65,9 @@ class Mixture(Distribution):
             )
         if is_concrete(weights):
             NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
-            _SOME_WEIGHT.check("The sum of weights", np.sum(np.asarray(weights), 0), Status.INVALID_WEIGHTS)
+            _SOME_WEIGHT.check(
+                "The sum of weights", np.sum(np.asarray(weights), 0), Status.INVALID_WEIGHTS
+            )
         self._weights, self._weight_axes = weights, weights.ndim
         batch_shape = common_shape(components=summary.shape, weights=weights.shape[1:])
         super().__init__(batch_shape, event_shape, validate_args=False)
@@ -96,9 +102,11 @@ class Mixture(Distribution):
         return self._weights.ndim - self._weight_axes
 
     @constraints.dependent_property
-    def support(self) -> Any:  # type: ignore[override]
+    def support(self) -> Any:
         first, *others = (unbox(stack).support for stack in self._stacks.contents)
-        if isinstance(first, constraints.ParameterFreeConstraint) and all(s is first for s in others):
+        if isinstance(first, constraints.ParameterFreeConstraint) and all(
+            s is first for s in others
+        ):
             return first
         low, high = _hull(self)
         whole = constraints.integer_interval if self._kinds == {ATOM} else constraints.interval
@@ -140,7 +148,9 @@ class Mixture(Distribution):
             return jnp.broadcast_to(statistic(unbox(stack)), (len(self._weights), *self.shape()))
 
         rows = jnp.concatenate([values(stack) for stack in self._stacks.contents])[self.positions]
-        weights = jnp.expand_dims(self.weights, range(1, 1 + len(self.batch_shape) + 1 - self._weight_axes))
+        weights = jnp.expand_dims(
+            self.weights, range(1, 1 + len(self.batch_shape) + 1 - self._weight_axes)
+        )
         return (jnp.expand_dims(weights, range(weights.ndim, rows.ndim)) * rows).sum(0)
 
     def as_blend(self, dtype: str) -> Batch:
@@ -150,7 +160,9 @@ class Mixture(Distribution):
         return blend(stacks, jnp.moveaxis(weights, 0, -1), dtype)
 
 
-def mixture_of_draws(likelihood: Callable[[Any], Distribution], draws: Any, weights: Any) -> Mixture:
+def mixture_of_draws(
+    likelihood: Callable[[Any], Distribution], draws: Any, weights: Any
+) -> Mixture:
     """The mixture of `likelihood(draw)` over the leading axis of the arrays in `draws`."""
     stack = jax.vmap(lambda draw: box_distribution("likelihood(draw)", likelihood(draw)))(draws)
     mixture = Mixture.__new__(Mixture)
@@ -211,7 +223,9 @@ def _on_laws(function: Callable[..., Any], mixture: Mixture, *args: Any) -> Any:
     return in_float64(lambda m, *args: function(as_laws(m, dtype), *args), box(mixture), *args)
 
 
-def _over_points(function: Callable[[Law, jax.Array], jax.Array], batch: Batch, x: jax.Array) -> Any:
+def _over_points(
+    function: Callable[[Law, jax.Array], jax.Array], batch: Batch, x: jax.Array
+) -> Any:
     """`function(law, points)` for each law, at the points of `x` that broadcast against it."""
     event_shape = batch.law.traits.event_shape
     shape = common_shape(value=x.shape[: x.ndim - len(event_shape)], mixture=batch.shape)
@@ -225,7 +239,9 @@ def _over_points(function: Callable[[Law, jax.Array], jax.Array], batch: Batch, 
         return jnp.zeros(shape)
 
     def member(law: Law, x: jax.Array) -> jax.Array:
-        return spoil(function(law, x), ~law.valid(), law) + jnp.where(all_of_row(x == x), 0, jnp.nan)
+        return spoil(function(law, x), ~law.valid(), law) + jnp.where(
+            all_of_row(x == x), 0, jnp.nan
+        )
 
     cost = count * max(leaf.size for leaf in jax.tree.leaves(batch.law)) // math.prod(batch.shape)
     x = x.reshape(*batch.shape, count, *event_shape)
@@ -247,7 +263,9 @@ def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
 @jax.jit
 def _cdf(mixture: Mixture, value: jax.Array) -> jax.Array:
     if mixture.event_shape != ():
-        raise ValueError(f"cdf needs a scalar mixture, but the event shape is {mixture.event_shape}.")
+        raise ValueError(
+            f"cdf needs a scalar mixture, but the event shape is {mixture.event_shape}."
+        )
     return _on_laws(functools.partial(_over_points, lambda law, x: law.cdf(x)), mixture, value)
 
 

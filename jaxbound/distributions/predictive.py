@@ -30,13 +30,16 @@ def as_draws(draws: Any) -> Any:
         draws = draws.get_samples()
     if hasattr(draws, "keys"):  # A dict or a data frame, whose columns may be lists.
         columns = ((name, draws[name]) for name in draws)
-        draws = {k: v if isinstance(v, dict) else jnp.asarray(getattr(v, "values", v)) for k, v in columns}
+        draws = {
+            k: v if isinstance(v, dict) else jnp.asarray(getattr(v, "values", v))
+            for k, v in columns
+        }
     lengths = {
         jax.tree_util.keystr(path): jnp.shape(leaf)[:1]
         for path, leaf in jax.tree.leaves_with_path(draws)
     }
     if len(set(lengths.values())) != 1 or set(lengths.values()) & {(), (0,)}:
         raise ValueError(
-            f"draws must hold arrays with one non-empty leading axis, but these start with {lengths}."
+            f"draws must share one non-empty leading axis, but they start with {lengths}."
         )
     return draws

@@ -77,7 +77,9 @@ class Image(Law):
     def of(base: Law, bijection: Any, shape: tuple[int, ...], elementwise: bool) -> "Image":
         one, transform = base.traits, unbox(bijection)
         # A power keeps 0 and ∞ as its ends, whatever the exponent.
-        shifts = bool(jax.tree.leaves(bijection)) and type(transform) is not transforms.PowerTransform
+        shifts = (
+            bool(jax.tree.leaves(bijection)) and type(transform) is not transforms.PowerTransform
+        )
         limited = one.bounded or not one.rectangular
         traits = one._replace(
             event_shape=shape,

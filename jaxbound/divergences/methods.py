@@ -1,0 +1,147 @@
+"""Chooses a method for one divergence between single laws, from their static traits."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core import Status, flag, merge, need_key, result, static
+from jaxbound.core.gradients import clamp, graft
+from jaxbound.core.results import Result, table
+from jaxbound.core.staging import flatten
+from jaxbound.distributions.law import Law, take
+from jaxbound.distributions.wrappers import Image, Product
+from jaxbound.divergences import deterministic, sampling
+from jaxbound.divergences.closed_forms import closed_form
+from jaxbound.divergences.integrands import SQUARED_HELLINGER, TV, Integrand
+from jaxbound.divergences.problem import Problem
+
+METHODS = ("auto", "exact", "quadrature", "qmc", "mc")
+
+
+@result
+class Estimate(Result):
+    """A number with its evidence.
+
+    Attributes:
+        value: The estimate, with the broadcast batch shape.
+        stderr: Its standard error. For quadrature and sums, an estimate of the numerical error
+            that includes any mass that was missed. Zero for a closed form.
+        status: `Status` bits for each entry. `message` puts them in words.
+        name: What was estimated.
+        method: How: "exact", "quadrature", "qmc" or "mc".
+    """
+
+    value: jax.Array
+    stderr: jax.Array
+    status: jax.Array
+    name: str = static()
+    method: str = static()
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __str__(self) -> str:
+        rows = [("value", self.value), ("stderr", self.stderr), ("status", self.message)]
+        return table(f"{self.name} ({self.method})", rows)
+
+
+class Options(NamedTuple):
+    """The static choices of one call. `dtype` is the precision that the caller works in."""
+
+    method: str
+    budget: int | None
+    dtype: str
+
+
+def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) -> Estimate:
+    """The integrand's functional of one law or two."""
+    laws = strip(laws)
+    for law in laws:
+        if law.traits.refusal:
+            raise ValueError(f"This distribution has no usable density: {law.traits.refusal}.")
+    if not frozenset.intersection(*(law.traits.kinds for law in laws)):
+        return exact(integrand, jnp.array(integrand.high))  # They are mutually singular.
+    method = options.method
+    if method not in ("qmc", "mc"):
+        products = all(isinstance(law, Product) for law in laws)
+        if products and (integrand is not TV or laws[0].traits.event_shape[0] == 1):
+            return _by_factors(integrand, laws, key, options)
+        if method != "quadrature" and (value := closed_form(integrand, *laws)) is not None:
+            return exact(integrand, value)
+        discrete = deterministic.is_discrete(laws)
+        if deterministic.is_solvable(laws) and (discrete or method != "exact"):
+            sums, converged = deterministic.solve(_problem(integrand, laws), *options[1:])
+            found = sums.values[0], sums.masses, sums.errors[0], converged
+            return _finish(integrand, laws, "exact" if discrete else "quadrature", *found)
+        if method != "auto":
+            needs = "a closed form or a discrete support" if method == "exact" else "one dimension"
+            raise ValueError(f'method="{method}" needs {needs} here. Use "auto" or "qmc".')
+    key = need_key(key, f"estimate {integrand.name} by sampling, as these distributions require")
+    found = sampling.average(integrand, laws, key, options.budget, method != "mc")
+    return _finish(integrand, laws, "mc" if method == "mc" else "qmc", *found)
+
+
+def strip(laws: list[Law], shared: int = 0) -> list[Law]:
+    """Removes the outer bijections that two laws share, which change no divergence.
+
+    Those with no parameters are seen here. The outer `shared` ones are known to be equal.
+    """
+    p, q = laws[0], laws[-1]
+    if len(laws) == 2 and isinstance(p, Image) and isinstance(q, Image):
+        (numbers, form), (_, other) = flatten(p.bijection), flatten(q.bijection)
+        fits = p.base.traits.event_shape == q.base.traits.event_shape
+        if fits and form == other and (shared > 0 or not numbers):
+            return strip([p.base, q.base], shared - 1)
+    return laws
+
+
+def exact(integrand: Integrand, value: jax.Array) -> Estimate:
+    """A value that has no error."""
+    value = clamp(value, integrand.low, integrand.high)
+    return Estimate(value, jnp.zeros_like(value), flag(False, Status.OK), integrand.name, "exact")
+
+
+def _problem(integrand: Integrand, laws: list[Law]) -> Problem:
+    return Problem(
+        params=laws,
+        log_densities=lambda laws, x, kind: jnp.stack([law.log_density(x, kind) for law in laws]),
+        terms=lambda laws, logs, log_weight, x: integrand.pointwise(logs, log_weight)[None],
+        laws=laws,
+        absolute=integrand.absolute,
+        unbounded=integrand.high == math.inf,
+    )
+
+
+def _finish(
+    integrand: Integrand,
+    laws: list[Law],
+    method: str,
+    value: jax.Array,
+    masses: jax.Array,
+    stderr: jax.Array,
+    converged: jax.Array,
+) -> Estimate:
+    if any(law.traits.moving for law in laws):
+        value = graft(value, value + masses @ jnp.array(integrand.overlap))
+    infinite = value > 1e30  # Only a density that has overflowed to "vanishing" gives so much.
+    value = jnp.where(infinite, jnp.inf, clamp(value, integrand.low, integrand.high))
+    status = flag(~converged & ~infinite, Status.NOT_CONVERGED)
+    stderr = jnp.where(infinite, 0, jax.lax.stop_gradient(stderr))
+    return Estimate(value, stderr, status, integrand.name, method)
+
+
+def _by_factors(integrand: Integrand, laws: list[Any], key: Any, options: Options) -> Estimate:
+    """Over independent coordinates KL and entropy add, and 1 - H² multiplies."""
+    size = laws[0].traits.event_shape[0]
+    keys = None if key is None else jax.random.split(key, size)
+    factors = [law.factors for law in laws]
+    if size == 1:
+        return estimate(integrand, take(factors, 0), key, options)
+    parts = jax.vmap(lambda laws, key: estimate(integrand, laws, key, options))(factors, keys)
+    value = 1 - (1 - parts.value).prod() if integrand is SQUARED_HELLINGER else parts.value.sum()
+    random = parts.method in ("qmc", "mc")
+    stderr = jnp.linalg.norm(parts.stderr) if random else parts.stderr.sum()
+    status = jnp.where(value == jnp.inf, 0, merge(parts.status))
+    return Estimate(value, jax.lax.stop_gradient(stderr), status, parts.name, parts.method)

@@ -1,0 +1,48 @@
+"""Integrals over one panel, [-1, 1], from the values of a function at nine Lobatto nodes.
+
+The nodes include both ends, so no jump and no monotone tail can hide between a node and an end.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import legendre
+
+NODES = np.concatenate([[-1], np.sort(legendre.Legendre.basis(8).deriv().roots().real), [1]])
+_COEFFICIENTS = np.linalg.inv(legendre.legvander(NODES, 8))  # Values -> Legendre series.
+_SEGMENTS = 12
+_CUTS = np.linspace(-1, 1, _SEGMENTS + 1)
+_AT_CUTS = legendre.legval(_CUTS, _COEFFICIENTS)
+_AT_CUTS[:, [0, -1]] = np.eye(9)[:, [0, -1]]  # Exactly, so that neighbours agree on the sign.
+_MEANS = np.diff(legendre.legval(_CUTS, legendre.legint(_COEFFICIENTS))) * _SEGMENTS / 2
+
+
+def integral(values: jax.Array) -> jax.Array:
+    """∫ f, exact up to degree 15."""
+    return (values * (2 * _COEFFICIENTS[0])).sum(-1)
+
+
+def roughness(values: jax.Array) -> jax.Array:
+    """The size of the last two terms of the series: how far f may be from its interpolant."""
+    return sum(jnp.abs((values * row).sum(-1)) for row in _COEFFICIENTS[-2:])  # type: ignore[return-value]
+
+
+def absolute_integral(values: jax.Array) -> jax.Array:
+    """∫ |f|, splitting the interpolant at its roots, so that a kink costs no more evaluations.
+
+    On a segment where the sign changes, f is the parabola a + (b - a) t + c t (1 - t) with the
+    interpolant's ends and mean. The root stays differentiable, which the Hessian needs.
+    """
+    a, b, mean = jnp.split(values @ np.hstack([_AT_CUTS[:, :-1], _AT_CUTS[:, 1:], _MEANS]), 3, -1)
+    size = jax.lax.stop_gradient(jnp.abs(a) + jnp.abs(b))
+    crosses = ((a > 0) != (b > 0)) & (size > 1e-100)
+    side = jnp.where(a > 0, 1.0, -1.0)
+    # Turn each crossing so that it falls from a ≥ 0 to b ≤ 0, with a - b = 1.
+    scale = side / jnp.where(crosses, size, 1)
+    a, b = jnp.where(crosses, a * scale, 0.5), jnp.where(crosses, b * scale, -0.5)
+    c = jnp.where(crosses, 6 * mean * scale - 3 * (a + b), 0)
+    slope = b - a + c
+    root = 2 * a / jnp.maximum(jnp.sqrt(jnp.maximum(slope**2 + 4 * a * c, 1e-12)) - slope, 1e-12)
+    before = root * (a + root * (slope / 2 - root * c / 3))
+    parts = jnp.where(crosses, 2 * before * size - side * mean, jnp.sign(mean) * mean)
+    return parts.sum(-1) * (2 / _SEGMENTS)

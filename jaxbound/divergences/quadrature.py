@@ -1,0 +1,175 @@
+"""Adaptive quadrature on the real line.
+
+A first pass, with no derivatives, splits panels until each is smooth. It gives the value. A
+derivative is that of the same rule on the panels that were accepted. Both passes stop when they
+are done, so the budget limits the work and does not set it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbound.core.gradients import graft
+from jaxbound.core.staging import largest, sum_over
+from jaxbound.distributions.law import CONTINUOUS, VANISHING
+from jaxbound.divergences import mesh, panels
+from jaxbound.divergences.motion import Motion, carry, motion_of
+from jaxbound.divergences.problem import Problem, Sums
+
+_CHUNK = 16  # Panels evaluated together.
+_MOST_PANELS = 2**16
+_PROBES = np.minimum(np.arange(9), 2)  # The t at which a cap's nodes really evaluate the density.
+
+
+class _State(NamedTuple):
+    taken: jax.Array  # Panels evaluated: the first panels in order, then the queue.
+    queued: jax.Array
+    accepted: jax.Array
+    queue: jax.Array
+    kept: jax.Array
+    sums: Sums
+
+
+def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
+    """The problem's integrals over its continuous part, with at most about `budget` points."""
+    places, widths = mesh.anchors(problem)
+    most = min(256 + 24 * len(places), _MOST_PANELS) if budget is None else max(budget // 9, 32)
+    most = min(most, 16 * _MOST_PANELS)
+    cells = mesh.cells(problem, places, widths, most)
+    fixed = problem._replace(params=jax.lax.stop_gradient(problem.params))
+    state = _refine(fixed, cells, most, tolerance)
+
+    def chunk(i: jax.Array, params: Any, motion: Any, cells: Any, kept: Any, count: Any) -> Any:
+        index = i * _CHUNK + jnp.arange(_CHUNK)
+        rows = kept[jnp.minimum(index, count - 1)]
+        terms, masses = _evaluate(problem._replace(params=params), motion, cells, rows)
+        parts = _integrals(problem, terms), panels.integral(masses)
+        return [jnp.where(index < count, part, 0).sum(-1) for part in parts]
+
+    motion = motion_of(problem.laws, problem.breaks)
+    chunks = -(-state.accepted // _CHUNK)
+    values, masses = sum_over(
+        chunk, chunks, problem.params, motion, cells, state.kept, state.accepted
+    )
+    sums = state.sums
+    return Sums(graft(sums.values, values), graft(sums.masses, masses), sums.errors)
+
+
+def _refine(problem: Problem, cells: mesh.Cells, most: int, tolerance: float) -> _State:
+    first = jnp.minimum(cells.ends[-1], most)
+    least = tolerance / jnp.maximum(100, 3 * first)
+
+    def step(state: _State) -> _State:
+        index = state.taken + jnp.arange(_CHUNK)
+        total = first + state.queued
+        real = index < total
+        index = jnp.minimum(index, total - 1)
+        rows = jnp.where((index < first)[:, None], cells.panels(index), state.queue[index - first])
+        terms, masses = _evaluate(problem, None, cells, rows)
+        values, found = _integrals(problem, terms), panels.integral(masses)
+        errors = panels.roughness(terms)
+
+        rough = (panels.roughness(masses) > tolerance * found + least).any(0)
+        if not problem.absolute:  # Otherwise the terms are differences of the masses.
+            rough |= (errors > tolerance * (jnp.abs(values) + found.max(0)) + least).any(0)
+        rough &= real
+        slot = state.queued + 4 * (jnp.cumsum(rough) - 1)
+        split = rough & (first + slot + 4 <= most) & (rows[:, 2] - rows[:, 1] > 1e-9)
+        accept = real & ~split
+        errors = jnp.where(rough, errors, errors / 4)  # A smooth panel's series falls on.
+        if problem.unbounded:
+            values, errors = _beyond(cells, rows, terms, masses[0], values, errors)
+
+        slots = jnp.where(split[:, None], slot[:, None] + np.arange(4), most)
+        places = jnp.where(accept, state.accepted + jnp.cumsum(accept) - 1, most)
+        parts = (jnp.where(accept, part, 0).sum(-1) for part in (values, found, errors))
+        return _State(
+            taken=state.taken + real.sum(),
+            queued=state.queued + 4 * split.sum(),
+            accepted=state.accepted + accept.sum(),
+            queue=state.queue.at[slots].set(_quarters(rows, terms, masses), mode="drop"),
+            kept=state.kept.at[places].set(rows, mode="drop"),
+            sums=state.sums.plus(Sums(*parts)),
+        )
+
+    zero, empty = jnp.zeros((), int), jnp.zeros((most, 3))
+    start = _State(zero, zero, zero, empty, empty, problem.zeros())
+    return jax.lax.while_loop(lambda s: largest(s.taken < first + s.queued), step, start)
+
+
+def _integrals(problem: Problem, terms: jax.Array) -> jax.Array:
+    return panels.absolute_integral(terms) if problem.absolute else panels.integral(terms)
+
+
+def _evaluate(
+    problem: Problem, motion: Motion | None, cells: mesh.Cells, rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The terms and the densities at each panel's nodes, times dx by the panel's coordinate."""
+    cell, low, high = rows[:, :1].astype(int), rows[:, 1:2], rows[:, 2:]
+    anchor, scale, pole = cells.anchor[cell], cells.scale[cell], cells.pole[cell]
+    t = low * (1 - panels.NODES) / 2 + high * (1 + panels.NODES) / 2
+    has_poles = len(problem.breaks) > 0 or any(law.traits.bounded for law in problem.laws)
+    cap = pole & (high <= 0)
+    x = anchor + scale * (jnp.exp(jnp.where(cap, _PROBES, t)) - ~pole)
+    moved, log_slope = carry(motion, x.ravel(), CONTINUOUS)
+    logs = problem.log_densities(problem.params, moved, CONTINUOUS) + log_slope
+    logs = logs.reshape(-1, *t.shape)
+    log_weight = jnp.log(jnp.abs(scale) * (high - low) / 2) + t
+    if has_poles:
+        # x has been rounded. Using the t that it really has keeps a singular density smooth.
+        actual = jnp.log(jnp.where(pole, (x - anchor) / scale, 1))
+        log_weight += jnp.where(pole & ~cap, actual - t, 0)
+        logs = jnp.where(cap, _extrapolate(logs, jnp.where(cap, actual, _PROBES), t), logs)
+    flat = (logs + log_weight).reshape(len(logs), -1)
+    terms = problem.terms(problem.params, flat, log_weight.ravel() + log_slope, x.ravel())
+    return terms.reshape(-1, *t.shape), jnp.exp(flat).reshape(logs.shape)
+
+
+def _extrapolate(logs: jax.Array, probes: jax.Array, t: jax.Array) -> jax.Array:
+    """Log densities nearer to a pole than floats resolve: a parabola in t through three probes.
+
+    That is exact for power laws and log-normals. Gamma(0.01) has a tenth of its mass there.
+    """
+    first = logs[..., :1]
+    usable = (logs[..., :3] > VANISHING / 2).all(-1, keepdims=True)
+    a, b, c = jnp.split(jnp.where(usable, logs[..., :3], 0), 3, -1)
+    u, v, w = jnp.split(probes[:, :3], 3, -1)
+    slope = (b - a) / (v - u)
+    bend = ((c - b) / (w - v) - slope) / (w - u)
+    bend = jnp.where(bend < -1e-6, bend, 0)
+    return jnp.where(usable, jnp.maximum(a + (t - u) * (slope + bend * (t - v)), VANISHING), first)
+
+
+def _quarters(rows: jax.Array, terms: jax.Array, masses: jax.Array) -> jax.Array:
+    """Four children for each panel. A long panel is cut finest at its heavier end."""
+    cell, low, high = jnp.split(rows, 3, 1)
+    length = high - low
+    near = jnp.minimum(length * np.arange(5) / 4, np.array([0, 1.5, 5, 16, np.inf]))
+    near = jnp.maximum(near, length * np.array([0, 0, 0, 0.25, 1]))
+    weight = masses.max(0) + jnp.abs(terms).max(0)
+    left = weight[:, :4].sum(1, keepdims=True) > weight[:, 5:].sum(1, keepdims=True)
+    cuts = jnp.hstack([low, jnp.where(left, low + near, high - near[:, ::-1])[:, 1:-1], high])
+    return jnp.stack([jnp.broadcast_to(cell, (len(rows), 4)), cuts[:, :-1], cuts[:, 1:]], -1)
+
+
+def _beyond(
+    cells: mesh.Cells, rows: jax.Array, terms: jax.Array, mass: jax.Array, values: Any, errors: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Accounts for what lies past the last node of a tail, or past the nearest node to a pole.
+
+    The integral diverges if the term has outgrown the density there, and still does not decay.
+    """
+    cell, low, high = rows[:, 0].astype(int), rows[:, 1], rows[:, 2]
+    tail, floor = cells.is_tail(cell, high), cells.pole[cell] & (low == 0)
+    last = jnp.abs(jnp.where(tail, terms[..., -1], terms[..., 0]))
+    previous = jnp.abs(jnp.where(tail, terms[..., -2], terms[..., 1]))
+    half = (high - low) / 2
+    decay = jnp.log(previous / last) / (half * (panels.NODES[1] + 1))
+    steep = (last > 1e8 * jnp.where(tail, mass[:, -1], mass[:, 0])) & (last > 1e-200)
+    rest = jnp.where(
+        (tail | (floor & steep)) & (last > 0), last / half / jnp.maximum(decay, 1e-3), 0
+    )
+    diverges = (tail | floor) & steep & (decay < 1e-3)
+    return jnp.where(diverges, jnp.inf, values), errors + rest

@@ -1,0 +1,206 @@
+"""Monte Carlo and randomised quasi-Monte Carlo.
+
+Each law gives an equal share of the points, and integrals are taken against their average m. The
+points and m are held fixed under differentiation, so gradients flow through log densities alone.
+That is unbiased for discrete variables and mixture weights; `motion` adds the moving ends.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import stdtrit
+
+from jaxbound.core.gradients import graft, refuse_gradient
+from jaxbound.distributions.blend import Blend
+from jaxbound.distributions.kernels import log_add
+from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row
+from jaxbound.divergences.integrands import KL, Integrand
+from jaxbound.divergences.motion import Motion, carry, motion_of
+from jaxbound.divergences.sobol import uniforms
+
+_MOST_ENTRIES = 2**21  # In the points that are held at once.
+
+
+class Points(NamedTuple):
+    """Points from each law in turn. `logs` is each law's log density plus `log_weight`."""
+
+    x: jax.Array
+    kind: Any
+    logs: jax.Array
+    log_weight: jax.Array
+    log_slope: jax.Array  # The part of `log_weight` that comes from moving ends.
+    lost: jax.Array  # Draws that rounding has spoilt.
+
+
+class Design(NamedTuple):
+    """How a budget is spent: independent replicates, each with `length` points from each law."""
+
+    replicates: int
+    length: int
+    together: int  # Replicates that are evaluated at once.
+    quasi: bool
+
+    @staticmethod
+    def of(laws: Sequence[Law], budget: int, quasi: bool) -> "Design":
+        size = math.prod(laws[0].traits.event_shape)
+        # Drawing from a mixture copies one component's parameters for each point.
+        cost = max(size, *(_component_size(law) for law in laws if isinstance(law, Blend)), 1)
+        share = max(budget // len(laws), 2)
+        count = min(max(share // (16 if quasi else 64), 1), max(_MOST_ENTRIES // 2 // cost, 1))
+        count = 2 ** (count.bit_length() - 1)  # Sobol points balance at powers of two.
+        replicates = share // count
+        fits = max(_MOST_ENTRIES // (count * len(laws) * cost), 1)
+        together = max(n for n in range(1, min(fits, replicates) + 1) if replicates % n == 0)
+        return Design(replicates, count, together, quasi)
+
+    def draw(self, law: Law, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The points of `together` replicates, one after another, and their kinds."""
+        uniform_key, spare_key = jax.random.split(key)
+        dims, total = law.traits.uniforms, self.together * self.length
+        u = uniforms(uniform_key, self.together, self.length, dims, self.quasi).reshape(total, dims)
+        return jax.vmap(jax.lax.stop_gradient(law).draw)(u, jax.random.split(spare_key, total))
+
+    def points(self, laws: Sequence[Law], motion: Motion | None, key: jax.Array) -> Points:
+        """Every law's points, with every law's density at all of them."""
+        drawn = map(self.draw, laws, jax.random.split(key, len(laws)))
+        x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
+        kind = kind_argument(laws, kinds)
+        moved, log_slope = carry(motion, x, kind)
+        densities = jnp.stack([law.log_density(moved, kind) for law in laws])
+        log_mean = log_add(jax.lax.stop_gradient(densities)) - math.log(len(laws))
+        usable = (log_mean > VANISHING / 2) & (log_mean < jnp.inf)
+        log_weight = jnp.where(usable, log_slope - log_mean, 0)
+        logs = jnp.where(usable, densities + log_weight, -jnp.inf)
+        return Points(
+            moved, kind, logs, log_weight, log_slope, ~usable | _on_an_end(laws, x, kinds)
+        )
+
+    def by_replicate(self, values: jax.Array, reduce: Any = jnp.mean) -> jax.Array:
+        """Reduces the last axis, which runs over points, to a first axis of replicates."""
+        values = values.reshape(*values.shape[:-1], -1, self.together, self.length)
+        return jnp.moveaxis(reduce(reduce(values, -1), -2), -1, 0)
+
+    def balanced(self, masses: jax.Array) -> jax.Array:
+        """Whether each law's mass is one, as it is when `sample` and `log_prob` agree."""
+        slack = 6 * self.stderr(masses) + 1e-4 + 8 / (self.replicates * self.length)
+        return (jnp.abs(masses.mean(0) - 1) <= slack).all()
+
+    def repeat(self, function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
+        """Joins the results of `function(key)`, which has one row for each of its replicates."""
+        if self.together == self.replicates:
+            return function(key)
+        keys = jax.random.split(key, self.replicates // self.together)
+        out = jax.lax.map(jax.checkpoint(function, prevent_cse=False), keys)
+        return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), out)
+
+    def stderr(self, means: jax.Array) -> jax.Array:
+        """From the replicates' spread, widened so that two of them cover 95% as for a normal."""
+        widening = stdtrit(self.replicates - 1, 0.97725) / 2
+        return widening * jax.lax.stop_gradient(means).std(0, ddof=1) / self.replicates**0.5
+
+
+def _component_size(law: Blend) -> int:
+    return max(sum(math.prod(a.shape[1:]) for a in jax.tree.leaves(s)) for s in law.stacks) // 4
+
+
+def default_budget(laws: Sequence[Law], quasi: bool) -> int:
+    """Enough points for a standard error under 2e-3 in TV and Hellinger."""
+    smooth = all(law.traits.quasi and law.traits.kinds == {CONTINUOUS} for law in laws)
+    return 2**15 if quasi and smooth and not any(law.traits.moving for law in laws) else 2**17
+
+
+def kind_argument(laws: Sequence[Law], kinds: jax.Array) -> Any:
+    """The points' kinds, as one integer where the laws allow only one."""
+    allowed = frozenset().union(*(law.traits.kinds for law in laws))
+    return min(allowed) if len(allowed) == 1 else kinds
+
+
+@jax.custom_jvp
+def first_order(x: jax.Array) -> jax.Array:
+    """x, refusing a second derivative: part of that lives on a kink, where no point falls."""
+    return x
+
+
+@first_order.defjvp
+def _first_order_jvp(primals: Any, tangents: Any) -> Any:
+    reason = (
+        "Sampling gives no second derivative of TV, or of a density with a corner: part of it "
+        "comes from a kink, which points do not hit. One-dimensional quadrature does give one."
+    )
+    return primals[0], graft(1.0, refuse_gradient(primals[0], reason).sum()) * tangents[0]
+
+
+def average(
+    integrand: Integrand, laws: Sequence[Law], key: jax.Array, budget: int | None, quasi: bool
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The integral, the mass found for each law, the standard error, and whether it converged."""
+    design = Design.of(laws, budget or default_budget(laws, quasi), quasi)
+    motion = motion_of(laws)
+
+    def replicates(key: jax.Array) -> Any:
+        points = design.points(laws, motion, key)
+        terms = integrand.pointwise(points.logs, points.log_weight)
+        if integrand.absolute or any(law.traits.kinked for law in laws):
+            terms = first_order(terms)
+        terms = jnp.sign(terms) * terms if integrand.absolute else terms
+        seen = jax.lax.stop_gradient(jnp.abs(terms))
+        evidence = [design.by_replicate(row) for row in (seen**2, seen**4, points.lost * 1.0)]
+        evidence.append(design.by_replicate(seen, jnp.max))
+        masses = design.by_replicate(jnp.exp(points.logs))
+        return design.by_replicate(terms), masses, jnp.stack(evidence, 1)
+
+    points_key, probe_key = jax.random.split(key)
+    means, masses, evidence = design.repeat(replicates, points_key)
+    value, total = means.mean(), design.replicates * design.length * len(laws)
+    (second, fourth, lost), peak = evidence[:, :3].mean(0), evidence[:, 3].max()
+    # Replicates that all miss a rare event agree. So the error is at least one point's worth.
+    stderr = jnp.hypot(design.stderr(means), peak / total) + lost * jnp.maximum(peak, 1)
+    converged = design.balanced(masses) & (lost < 1e-3)
+    if integrand.high == math.inf:  # When a few points carry the spread, the tail is too heavy.
+        converged &= ~(total * second**2 < 12 * fourth) | (stderr < 1e-3 * (jnp.abs(value) + 0.1))
+    if integrand is KL:
+        value = jnp.where(_kl_diverges(laws, probe_key), jnp.inf, value)
+    return value, masses.mean(0), stderr, converged
+
+
+def _on_an_end(laws: Sequence[Law], x: jax.Array, kinds: jax.Array) -> jax.Array:
+    """Whether a continuous draw has been rounded onto an end of the support that it came from."""
+    if all(not law.traits.bounded and law.traits.kinds <= {CONTINUOUS, ATOM} for law in laws):
+        return jnp.zeros(len(x), bool)
+    hulls = jnp.array([jax.lax.stop_gradient(law).hull() for law in laws])
+    low, high = jnp.repeat(hulls, len(x) // len(laws), axis=0).swapaxes(0, 1)
+    clear = (x - low > 1e-15 * jnp.abs(x) + 1e-305) & ((high - x > 1e-15 * abs(x)) | (kinds > ATOM))
+    return ~all_of_row(clear | (kinds == ATOM))
+
+
+def _kl_diverges(laws: Sequence[Law], key: jax.Array) -> jax.Array:
+    """Looks where draws never go: just outside the hull of q, and far out along rays."""
+    p, q = jax.lax.stop_gradient(list(laws))
+    x, kinds = Design(1, 16, 1, False).draw(p, key)
+    (p_low, p_high), (q_low, q_high) = p.hull(), q.hull()
+    step = jnp.where(kinds == ATOM, 1, 1e-9 * (1 + jnp.abs(x)))
+    below = jnp.where(p_low < q_low, q_low - step, x)
+    above = jnp.where(p_high > q_high, q_high + step, x)
+    # Half of the rays follow one coordinate, where the tails of a product are heaviest.
+    centre, size = x[0], math.prod(x.shape[1:])
+    on_ray = (np.arange(size) == np.arange(16)[:, None] % size) | (np.arange(16)[:, None] < 8)
+    on_ray = np.roll(on_ray, 8, 0).reshape(x.shape)
+    scales = np.array([1e6, 1e8, 1e10])
+    rays = [jnp.where(on_ray, centre + scale * (x - centre), x) for scale in scales]
+    points = jnp.concatenate([below, above, *rays])
+    kind = kind_argument([p, q], jnp.concatenate([kinds] * 5))
+    a, b = (law.log_density(points, kind).reshape(5, 16) for law in (p, q))
+    outside = ((b == -jnp.inf) & (a > VANISHING / 2))[:2].any()
+    if p.traits.kinds != {CONTINUOUS}:
+        return outside
+    # The log of the integrand for each e-fold of distance. A straight, level line is a divergence.
+    growth = (
+        a[2:] + jnp.log(a[2:] - b[2:]) + np.log(scales)[:, None] * on_ray.reshape(16, -1).sum(1)
+    )
+    first, second = jnp.diff(growth, axis=0)
+    level = (second > -0.02) & (jnp.abs(second - first) < 0.02) & (a[4] - b[4] > 1e4)
+    return outside | level.any()

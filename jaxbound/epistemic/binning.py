@@ -1,0 +1,82 @@
+"""Puts a predictor on the same outcomes as tasks that are histograms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from jaxbound.core import is_concrete
+from jaxbound.core.gradients import spoil
+from jaxbound.core.staging import in_float64
+from jaxbound.distributions.batch import Batch, map_members
+from jaxbound.distributions.boxes import Box, box_distribution
+from jaxbound.distributions.convert import as_laws
+from jaxbound.distributions.finite import Table
+from jaxbound.distributions.law import Law
+from jaxbound.distributions.mixture import working_dtype
+from jaxbound.divergences.bins import log_bin_masses
+from jaxbound.epistemic.tasks import Tasks
+
+
+def shared_edges(source: Tasks, target: Tasks | None) -> Any:
+    """The bin edges of the tasks, or None. Source and target must agree on them."""
+    if target is None:
+        return source.edges
+    a, b = source.edges, target.edges
+    if a is None or b is None:
+        return b if a is None else a
+    if a.shape != b.shape or (
+        is_concrete(a, b) and not np.array_equal(np.float32(a), np.float32(b))
+    ):
+        raise ValueError(f"source and target must share their bins, but have edges {a} and {b}.")
+    return a if is_concrete(a, b) else a * jnp.where(jnp.all(a == b), 1, jnp.nan)
+
+
+def on_bins(name: str, batch: Batch, edges: Any, dtype: str) -> tuple[Batch, jax.Array]:
+    """Laws as tables over the bins, and whether each converged. Call it inside `in_float64`.
+
+    A categorical distribution is taken to be over the bins already. With no edges nothing changes.
+    """
+    if edges is None or isinstance(batch.law, Table):
+        if edges is not None and batch.law.traits.atoms != len(edges) + 1:
+            count = batch.law.traits.atoms
+            raise ValueError(
+                f"{name} has {count} categories but the tasks have {len(edges) + 1} bins."
+            )
+        return batch, jnp.ones(batch.shape, bool)
+    if shape := batch.law.traits.event_shape:
+        raise ValueError(
+            f"{name} has event shape {shape} but the tasks are histograms of a scalar."
+        )
+
+    def member(law: Law) -> Any:
+        logs, converged = log_bin_masses(law, jax.lax.stop_gradient(edges), dtype)
+        return Table.from_logits(spoil(logs, ~law.valid() | jnp.isnan(edges).any(), law)), converged
+
+    tables, converged = map_members(member, [batch], group=256)
+    return Batch(tables, batch.shape), converged
+
+
+def binned(distribution: dist.Distribution, edges: Any) -> dist.Distribution:
+    """A scalar distribution as a categorical one over the bins between `edges`, in log space.
+
+    Bins are closed on the left and open-ended, as in `Tasks.from_data`. It is differentiable in the
+    distribution's parameters. If `edges` is None, the distribution is returned as it is.
+    """
+    if edges is None:
+        return distribution
+    logits = _logits(box_distribution("distribution", distribution), jnp.asarray(edges, float))
+    return dist.CategoricalLogits(logits, validate_args=False)
+
+
+@jax.jit
+def _logits(boxed: Box, edges: jax.Array) -> jax.Array:
+    dtype = working_dtype()
+
+    def logits(boxed: Box, edges: jax.Array) -> jax.Array:
+        tables, converged = on_bins("The predictor", as_laws(boxed, "float64"), edges, dtype)
+        return tables.law.log_probs + jnp.where(converged, 0, jnp.nan)[..., None]
+
+    return in_float64(logits, boxed, edges)
