@@ -158,8 +158,14 @@ def _batch(axis: Any, args: Any, dims: Any, *, body: Any, looped: bool) -> Any:
     return out, [0] * len(out)
 
 
-_call = core.Primitive("jaxbound_call")
-_call.multiple_results = True
+class _Call(core.Primitive):
+    multiple_results = True
+
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        return False  # Lowering traces the body again, which expands any high-level operations.
+
+
+_call = _Call("jaxbound_call")
 _call.def_impl(_run)
 _call.def_abstract_eval(lambda *args, body, looped: body.out_avals)
 mlir.register_lowering(_call, _lower)
