@@ -1,0 +1,74 @@
+"""Nonlinear features, on which a logistic model sees spread, shape and dependence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbound.optimize.logistic import dot
+
+_RANDOM_FEATURES = 64
+_MOST_PAIRED = 16  # Products of all pairs of columns, up to this many columns.
+
+
+class Basis(NamedTuple):
+    """A map from d columns to three blocks of bounded features.
+
+    Each column is standardised and squashed into (−3, 3), three times over, so that outliers and
+    heavy tails do not flatten the bulk. The blocks are the squashed columns with their products,
+    a Fourier series in each, and cosines of random projections.
+    """
+
+    centres: jax.Array
+    scalings: jax.Array
+    frequencies: jax.Array
+    phases: jax.Array
+
+    def blocks(self, x: jax.Array) -> list[jax.Array]:
+        """The quadratic, Fourier and random features of rows `x`."""
+        for centre, scaling in zip(self.centres, self.scalings, strict=True):
+            x = _squash(x, centre, scaling)
+        d = x.shape[-1]
+        i, j = np.triu_indices(d) if d <= _MOST_PAIRED else np.diag_indices(d)
+        harmonics = np.arange(1, np.clip(32 // d, 1, 16) + 1, dtype=x.dtype)
+        angles = (x[..., None] * harmonics * (1 + (d > 16))).reshape(*x.shape[:-1], -1)
+        damping = np.tile(1 / harmonics, d)
+        return [
+            jnp.concatenate([x, x[..., i] * x[..., j]], axis=-1),
+            jnp.concatenate([jnp.cos(angles) * damping, jnp.sin(angles) * damping], axis=-1),
+            jnp.cos(dot(x, self.frequencies) + self.phases),
+        ]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """`x` itself, followed by the blocks."""
+        return jnp.concatenate([x, *self.blocks(x)], axis=-1)
+
+    def spread_over_blocks(self, values: jax.Array) -> jax.Array:
+        """One value for each block, repeated for each of its features."""
+        shapes = jax.eval_shape(self.blocks, self.centres[0])
+        return values[np.repeat(np.arange(3), [len(shape) for shape in shapes])]
+
+
+def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
+    """The basis for rows `x`, which depends only on the rows of positive weight."""
+    share = weights / jnp.maximum(jnp.sum(weights), 1e-30)
+
+    def standardise(x: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        centre = dot(share, x)
+        variance = dot(share, (x - centre) ** 2)
+        varies = variance > 1e-8 * centre**2 + 1e-30
+        scaling = varies * jax.lax.rsqrt(jnp.where(varies, variance, 1))
+        return _squash(x, centre, scaling), (centre, scaling)
+
+    _, (centres, scalings) = jax.lax.scan(standardise, x, length=3)
+    d = x.shape[1]
+    count = _RANDOM_FEATURES * (d > 1)
+    directions = jax.random.normal(key, (d, count), x.dtype) / d**0.5
+    phases = np.arange(count, dtype=x.dtype) * 2.4  # The golden angle spreads them evenly.
+    bandwidths = np.geomspace(1, 4, count, dtype=x.dtype)
+    return Basis(centres, scalings, directions * bandwidths, jnp.asarray(phases))
+
+
+def _squash(x: jax.Array, centre: jax.Array, scaling: jax.Array) -> jax.Array:
+    return 3 * jnp.tanh((x - centre) * scaling / 3)

@@ -1,0 +1,60 @@
+"""One column of a user's table, as numbers or as categories."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def check_present(name: str, values: np.ndarray) -> None:
+    """Raises if an object array holds `None`, NaN, or pandas' NA or NaT."""
+    for row, value in enumerate(values.tolist()):
+        # Missing values are the ones that do not plainly equal themselves.
+        same = value == value
+        if value is None or not (same is True or same is np.True_):
+            raise ValueError(f"{name} has a missing value at row {row}. Drop or impute it.")
+
+
+def read_column(name: str, column: Any) -> Any:
+    """A numeric array, or an array of strings if the column is text or categorical."""
+    if isinstance(column, jax.Array):
+        values: Any = column
+    elif hasattr(getattr(column, "dt", None), "tz_convert") and column.dt.tz is not None:
+        values = np.asarray(column.dt.tz_convert(None))
+    else:
+        values = as_array(name, column)
+    if values.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, but has shape {values.shape}.")
+    categorical = str(getattr(column, "dtype", "")) == "category"
+    if values.dtype.kind in "mM" and not categorical:
+        origin = np.zeros((), values.dtype)
+        return (values - origin) / np.timedelta64(1, "s")
+    if values.dtype.kind in "biufV" and not categorical:
+        return values
+    values = values.astype(object)
+    check_present(name, values)
+    numeric = {issubclass(kind, numbers.Number | np.bool_) for kind in set(map(type, values))}
+    if categorical or numeric == {False}:
+        return values.astype(str)
+    if False in numeric:
+        raise ValueError(f"{name} mixes numbers and text. Convert it to one or the other.")
+    return values.astype(float)
+
+
+def as_array(name: str, values: Any) -> np.ndarray:
+    """`values` in NumPy, with masked entries as NaN and without turning numbers into text."""
+    if isinstance(values, np.ma.MaskedArray):
+        return values.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must have the same number of entries in every row.") from error
+    if array.dtype.kind == "c":
+        raise ValueError(f"{name} must be real, but holds complex numbers.")
+    return np.asarray(values, object) if array.dtype.kind in "US" else array
+
+
+def is_text(column: Any) -> bool:
+    """Whether `read_column` took this column as categories."""
+    return column.dtype.kind == "U"

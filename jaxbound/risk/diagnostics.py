@@ -1,0 +1,146 @@
+"""Signs that the weights, the overlap or covariate shift itself cannot be trusted."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+
+from jaxbound.core import Status, flag, result
+from jaxbound.risk.inputs import Rows, Scale
+
+_AUC_BINS = 1024
+
+
+@result
+class Diagnostics:
+    """How far the weights can be trusted. These are warnings, not guarantees.
+
+    Attributes:
+        effective_sample_size: (Σ ŵ)² / Σ ŵ², before truncation.
+        mean_weight: Near 1 for a true ratio whose tail the source rows reach.
+        clipped_mass: The mean of (ŵ − τ)₊: the weight that truncation removed.
+        domain_auc: The chance that a target row has a larger weight than a source row, to about
+            three decimals: 0.5 for no shift, 1 for no overlap. Without target weights, it is the
+            value that the source weights imply.
+        unreached: The share of target rows whose weight exceeds every source row's, or `None`
+            without target weights.
+        labelled_risk: The mean of `target_losses`, or `None` without them.
+        shift_p_value: An approximate p-value for covariate shift, from the gap between
+            `labelled_risk` and the estimate, or `None` without target losses.
+    """
+
+    effective_sample_size: jax.Array
+    mean_weight: jax.Array
+    clipped_mass: jax.Array
+    domain_auc: jax.Array
+    unreached: jax.Array | None
+    labelled_risk: jax.Array | None = None
+    shift_p_value: jax.Array | None = None
+
+    def rows(self) -> list[tuple[str, Any]]:
+        """The diagnostics that exist, as labelled rows of a report."""
+        labelled = {
+            "effective sample size": self.effective_sample_size,
+            "mean weight": self.mean_weight,
+            "clipped mass": self.clipped_mass,
+            "domain AUC": self.domain_auc,
+            "target share unreached": self.unreached,
+            "risk on labelled target rows": self.labelled_risk,
+            "p-value of covariate shift": self.shift_p_value,
+        }
+        return [(label, value) for label, value in labelled.items() if value is not None]
+
+
+def diagnose(
+    rows: Rows,
+    scale: Scale,
+    *,
+    tau: Any,
+    delta: Any,
+    target_losses: jax.Array | None,
+    believed: tuple[Any, Any],
+    stderr: Any,
+) -> tuple[Diagnostics, jax.Array]:
+    """The diagnostics, and the status that they call for.
+
+    Args:
+        rows: With losses in [0, 1].
+        scale: The loss range.
+        tau: The truncation threshold.
+        delta: The p-value below which covariate shift is rejected.
+        target_losses: Losses of randomly chosen target rows, on the user's scale.
+        believed: The least and the greatest risk in [0, 1] that the estimate's biases allow.
+        stderr: The estimate's standard error, on the same scale.
+    """
+    weights, n = rows.weights, len(rows.weights)
+    largest = jnp.max(weights)
+    relative = weights / jnp.where(largest > 0, largest, 1)
+    effective = jnp.sum(relative) ** 2 / jnp.maximum(jnp.sum(relative**2), 1)
+    mean = jnp.mean(weights)
+    poor = (effective < max(0.03 * n, min(20, 0.2 * n))) | (1 - mean > 0.15 + 2 / n**0.5)
+    unreached = None
+    if rows.target_weights is not None:
+        unreached = jnp.mean(rows.target_weights > largest, dtype=weights.dtype)
+        poor |= unreached > 0.03 + min(40 / n, 0.3) + 2 / len(rows.target_weights)
+    status = flag(poor, Status.POOR_OVERLAP)
+
+    labelled_risk = p_value = None
+    if target_losses is not None:
+        labelled_risk = jnp.mean(target_losses)
+        p_value = _shift_p_value(
+            rows.losses, relative, scale.to_unit(target_losses), believed, stderr
+        )
+        status |= flag(p_value < delta, Status.SHIFT_VIOLATED)
+    clipped = jnp.mean(weights - jnp.minimum(weights, tau))
+    auc = _domain_auc(weights, rows.target_weights)
+    return Diagnostics(effective, mean, clipped, auc, unreached, labelled_risk, p_value), status
+
+
+def visible_ratio_error(rows: Rows) -> jax.Array:
+    """A value that ‖ŵ − w‖ exceeds beyond reasonable doubt. It is zero for true ratios.
+
+    A true ratio has E[w] = 1 and E[min(w, 1)] = E_Q[min(1, 1/w)], and ŵ misses either identity by
+    at most ‖ŵ − w‖. A mean weight below 1 proves nothing, since the tail may be unsampled.
+    """
+    n = len(rows.weights)
+    bounded = jnp.minimum(rows.weights, n)
+    gap = jnp.mean(bounded) - 1 - 5 * jnp.sqrt((jnp.var(bounded) + 1) / n)
+    if rows.target_weights is not None:
+        source = jnp.mean(jnp.minimum(rows.weights, 1))
+        target = jnp.mean(1 / jnp.maximum(rows.target_weights, 1))
+        noise = 2.5 * (1 / n + 1 / len(rows.target_weights)) ** 0.5
+        gap = jnp.maximum(gap, jnp.abs(source - target) - noise)
+    return jnp.maximum(gap, 0)
+
+
+def _domain_auc(weights: jax.Array, target_weights: jax.Array | None) -> jax.Array:
+    """The area under the ROC curve from histograms of ŵ / (1 + ŵ), which spares a sort."""
+
+    def shares(values: jax.Array, counts: Any) -> jax.Array:
+        bins = jnp.minimum(values / (1 + values) * _AUC_BINS, _AUC_BINS - 1).astype(jnp.int32)
+        totals = jnp.zeros(_AUC_BINS, jnp.result_type(counts)).at[bins].add(counts)
+        totals = totals.astype(values.dtype)
+        return totals / jnp.maximum(jnp.sum(totals), 1e-30)
+
+    weights = jax.lax.stop_gradient(weights)
+    source = shares(weights, 1)
+    target = shares(weights, weights) if target_weights is None else shares(target_weights, 1)
+    return jnp.sum(target * (jnp.cumsum(source) - source / 2))
+
+
+def _shift_p_value(
+    losses: jax.Array,
+    weights: jax.Array,
+    labelled: jax.Array,
+    believed: tuple[Any, Any],
+    stderr: Any,
+) -> jax.Array:
+    """A two-sided normal test that the labelled rows' mean loss lies in the believed range."""
+    share = weights / jnp.maximum(jnp.sum(weights), 1)
+    # A few labels can all agree by chance, so their own variance is not enough.
+    expected_variance = jnp.sum(share * (losses - jnp.sum(share * losses)) ** 2)
+    variance = jnp.maximum(jnp.var(labelled), expected_variance) / len(labelled)
+    mean = jnp.mean(labelled)
+    gap = jnp.abs(mean - jnp.clip(mean, jnp.minimum(*believed), jnp.maximum(*believed)))
+    return 2 * ndtr(-gap / jnp.sqrt(variance + stderr**2 + 1e-12))
