@@ -88,7 +88,7 @@ def real_data():
             sera["sample.yr"] > 1996,
         ),
         "MathAchieve": (
-            pupils[["Minority", "Sex", "SES"]],
+            pupils[["Minority", "Sex", "SES", "MEANSES"]],
             pupils["MathAch"] > pupils["MathAch"].median(),
             pupils["Sector"] == "Catholic",
         ),

@@ -31,8 +31,8 @@ class Basis(NamedTuple):
             x = _squash(x, centre, scaling)
         d = x.shape[-1]
         i, j = np.triu_indices(d) if d <= _MOST_PAIRED else np.diag_indices(d)
-        harmonics = np.arange(1, np.clip(32 // d, 1, 16) + 1, dtype=x.dtype)
-        angles = (x[..., None] * harmonics * (1 + (d > 16))).reshape(*x.shape[:-1], -1)
+        harmonics = np.arange(1, np.clip(64 // d, 1, 16) + 1, dtype=x.dtype)
+        angles = (x[..., None] * harmonics * (1 + (d > 32))).reshape(*x.shape[:-1], -1)
         damping = np.tile(1 / harmonics, d)
         return [
             jnp.concatenate([x, x[..., i] * x[..., j]], axis=-1),

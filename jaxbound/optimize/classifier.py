@@ -10,14 +10,15 @@ from jaxbound.optimize.basis import Basis, fit_basis
 from jaxbound.optimize.logistic import Logistic, dot, fit_logistic
 
 _OFF = 1e9
-# Penalties on the quadratic, Fourier and random blocks, to choose from. The first is linear.
+# Penalties to choose from: on the quadratic, Fourier and random blocks, and on the features that
+# stand out alone, whatever their block. The first choice is the linear model.
 _RIDGES = (
-    (_OFF, _OFF, _OFF),
-    (3.0, _OFF, _OFF),
-    (200.0, _OFF, _OFF),
-    (30.0, 1.0, _OFF),
-    (30.0, 10.0, 10.0),
-    (1.0, 0.03, 0.3),
+    (_OFF, _OFF, _OFF, _OFF),
+    (_OFF, _OFF, _OFF, 0.3),
+    (10.0, _OFF, _OFF, 1.0),
+    (1000.0, 3.0, _OFF, 0.3),
+    (100.0, 30.0, 10.0, 1.0),
+    (1.0, 0.03, 0.3, 0.03),
 )
 _TUNING_ROWS = 8192
 
@@ -104,7 +105,8 @@ def predict_folds(
     if model == "linear":
         return Folds(*linear(), jnp.asarray(False))
     basis, ridge, bent = _tune(x, labels, weights[0], validation, key, cautious=model == "auto")
-    return Folds(*jax.lax.cond(bent, lambda: fit_each(basis(x), ridge), linear), bent)
+    logits, converged = jax.lax.cond(bent, lambda: fit_each(basis(x), ridge), linear)
+    return Folds(logits, converged, bent)
 
 
 def _tune(
@@ -132,8 +134,13 @@ def _tune(
         weights = (weights[rows] > 0) * jnp.minimum(total[-1] / _TUNING_ROWS, 1)
     design = fixed(x)
 
+    def penalties(ridge: jax.Array, weights: jax.Array) -> jax.Array:
+        stands_out = _stands_out(design[:, x.shape[1] :], labels, weights)
+        return jnp.where(stands_out, ridge[3], fixed.spread_over_blocks(ridge[:3]))
+
     def row_losses(ridge: jax.Array) -> jax.Array:
-        fit = fit_logistic(design, labels, weights * ~validation, fixed.spread_over_blocks(ridge))
+        training = weights * ~validation
+        fit = fit_logistic(design, labels, training, penalties(ridge, training))
         # One far outlier must not decide the choice.
         return optax.sigmoid_binary_cross_entropy(jnp.clip(fit(design), -8, 8), labels)
 
@@ -146,4 +153,12 @@ def _tune(
     if cautious:
         stderr = jnp.linalg.norm((gains[best] - gain[best]) * share)
         best = jnp.where(gain[best] > 0.005 + stderr, best, 0)
-    return basis, fixed.spread_over_blocks(ridges[best]), best > 0
+    return basis, penalties(ridges[best], weights), best > 0
+
+
+def _stands_out(features: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
+    """Whether each feature's covariance with the labels is three standard errors from zero."""
+    share = weights / jnp.maximum(jnp.sum(weights), 1e-30)
+    residuals = share * (labels - dot(share, labels))
+    centred = features - dot(share, features)
+    return dot(residuals, centred) ** 2 > 9 * dot(residuals**2, centred**2)

@@ -45,7 +45,7 @@ def read_column(name: str, column: Any) -> Any:
 def as_array(name: str, values: Any) -> np.ndarray:
     """`values` in NumPy, with masked entries as NaN and without turning numbers into text."""
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(float).filled(np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.linalg import cho_solve
 
 dot = partial(jnp.dot, precision="highest")
 
@@ -39,7 +39,7 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
     variance = 1.0001 * square - dot(share, x) ** 2 + (square == 0)
     # The intercept's slight penalty keeps it finite when all labels agree.
     scaled = variance[: x.shape[1] - len(ridge)]
-    penalty = jnp.concatenate([scaled, jnp.asarray(ridge, x.dtype), jnp.full(1, 0.01, x.dtype)])
+    penalty = jnp.concatenate([scaled, jnp.asarray(ridge, x.dtype), jnp.full(1, 1e-4, x.dtype)])
 
     def gradient(beta: jax.Array) -> jax.Array:
         return _pull(x, weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)) + penalty * beta
@@ -48,7 +48,7 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
         return _newton(x, labels, weights, penalty, square, start)
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
-        return _solve(jax.jacfwd(hessian_times)(vector), vector, jitter=0.0)
+        return _solve(jax.jacfwd(hessian_times)(jnp.zeros_like(penalty)), vector)
 
     start = jnp.zeros_like(penalty)
     beta, unfinished = jax.lax.custom_root(gradient, start, solve, tangent_solve, has_aux=True)
@@ -63,11 +63,24 @@ def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
     return jnp.append(dot(residuals, x), jnp.sum(residuals))
 
 
-def _solve(hessian: jax.Array, vector: jax.Array, jitter: float) -> jax.Array:
-    """Cholesky on a unit diagonal, so that the columns' units do not matter."""
+def _solve(hessian: jax.Array, vector: jax.Array) -> jax.Array:
+    """Cholesky on a unit diagonal, so that the columns' units do not matter.
+
+    Rounding can make the Hessian of collinear columns indefinite, so the diagonal is raised by
+    about the least that restores a factor.
+    """
     scale = jax.lax.rsqrt(jnp.diag(hessian))
-    unit = hessian * scale * scale[:, None] + jitter * jnp.eye(len(scale), dtype=scale.dtype)
-    return scale * cho_solve(cho_factor(unit), scale * vector)
+    unit = hessian * scale * scale[:, None]
+
+    def factor(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
+        return jnp.linalg.cholesky(matrix + jitter * jnp.eye(len(scale), dtype=scale.dtype))
+
+    def fails(jitter: jax.Array) -> jax.Array:
+        return jnp.isnan(factor(jax.lax.stop_gradient(unit), jitter / 2)[-1, -1]) & (jitter < 1)
+
+    least = jnp.asarray(10 * jnp.finfo(scale.dtype).eps)
+    jitter = jax.lax.while_loop(fails, lambda jitter: 8 * jitter, least)
+    return scale * cho_solve((factor(unit, jitter), True), scale * vector)
 
 
 def _newton(
@@ -90,14 +103,14 @@ def _newton(
     few_weights = weights[::stride] * stride
     # A rare feature that those rows miss would look flat, and draw a huge step.
     unseen = jnp.append(square, 1) * jnp.sum(weights) - 2 * dot(few_weights, few**2)
-    damping = jnp.diag(penalty + 0.1 * jnp.maximum(unseen, 0))
+    damping = jnp.diag(penalty + 0.02 * jnp.maximum(unseen, 0))
 
     def step(state: Any) -> Any:
         count, beta, logits, direction, old_gradient, old_decrement = state
         p = jax.nn.sigmoid(logits)
         gradient = _pull(x, weights * (p - labels)) + penalty * beta
         curvature = few_weights * (p * (1 - p))[::stride]
-        newton = _solve(dot(few.T * curvature, few) + damping, gradient, jitter=100 * eps)
+        newton = _solve(dot(few.T * curvature, few) + damping, gradient)
         memory = jnp.maximum(dot(newton, gradient - old_gradient) / old_decrement, 0) * (stride > 1)
         direction = memory * direction - newton
         direction = jnp.where(dot(direction, gradient) < 0, direction, -newton)
@@ -116,7 +129,7 @@ def _newton(
         return count + 1, *moved, direction, gradient, dot(newton, gradient)
 
     # The decrement is the squared distance to the optimum, in standard errors.
-    tolerance = 1e4 * eps * max(1, len(x) / 1e4)
+    tolerance = 1e3 * eps * max(1, len(x) / 1e5)
     state = (0, start, jnp.zeros_like(weights), start, start, jnp.asarray(jnp.inf, x.dtype))
     state = jax.lax.while_loop(lambda s: (s[0] < _MOST_STEPS) & (s[-1] > tolerance), step, state)
     return state[1], state[-1] / tolerance

@@ -200,19 +200,19 @@ def _stack(tables: list[_Table], matrices: list[Any], encoding: Encoding) -> tup
         return x, flag(~jnp.all(jnp.isfinite(x)), Status.INVALID_DATA)
 
     centre, scaling = np.asarray(encoding.centre), 1 / np.asarray(encoding.spread)
-    x = _aligned_empty(sum(map(len, matrices)), len(centre))
+    out = _aligned_empty(sum(map(len, matrices)), len(centre))
     step, done = 1 + 2**16 // len(centre), 0  # Blocks that stay in the cache.
     for table, matrix in zip(tables, matrices, strict=True):
         for start in range(0, len(matrix), step):
             rows = matrix[start : start + step]
-            block = x[done : (done := done + len(rows))]
+            block = out[done : (done := done + len(rows))]
             with np.errstate(all="ignore"):
                 np.subtract(rows, centre, out=block, casting="unsafe")
                 block *= scaling
             if not np.isfinite(block).all():
                 _check_finite(table)
-                raise ValueError(f"{table.name} has values too large for {x.dtype}. Rescale it.")
-    return jax.device_put(x), 0
+                raise ValueError(f"{table.name} has values too large for {out.dtype}. Rescale it.")
+    return jax.device_put(out), 0
 
 
 def _aligned_empty(rows: int, columns: int) -> np.ndarray:

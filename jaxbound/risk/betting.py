@@ -26,10 +26,13 @@ _RISKED = 0.6  # The most that one row can lose, as a share of the wealth.
 _DRIFT_SHARE = 0.01  # The share of δ that confines E[T] near the target rows' mean.
 
 
-def betting_terms(
+def betting_end(
     rows: Rows, end: str, *, estimate: jax.Array, tau: Any, ratio_error: Any, delta: Any
-) -> Terms:
-    """What lies between `estimate` and one end, except with probability `delta`."""
+) -> tuple[jax.Array, Terms]:
+    """One end, which fails with probability `delta`, and the terms between `estimate` and it.
+
+    The end is not formed from the terms: one huge weight would make that cancel.
+    """
     rows = rows.facing(end)
     if rows.source_predictions is None or rows.target_weights is None:
         truncated = jnp.minimum(rows.weights, tau)
@@ -41,8 +44,11 @@ def betting_terms(
         truncation = jnp.mean((1 - _kept(rows.target_weights, tau)) * rows.target_predictions)
         allowance = jnp.maximum(exact - widened, 0)
     # An end never passes the estimate, which a run of large weights can push beyond the bet.
-    distance = jnp.maximum((estimate if end == "lower" else 1 - estimate) - exact, 0)
-    return {"sampling": distance - truncation, "truncation": truncation, "ratio_error": allowance}
+    centre = estimate if end == "lower" else 1 - estimate
+    exact = jnp.minimum(exact, centre)
+    sampling = centre - exact - truncation
+    terms = {"sampling": sampling, "truncation": truncation, "ratio_error": allowance}
+    return exact - allowance if end == "lower" else 1 - exact + allowance, terms
 
 
 def _kept(weights: jax.Array, tau: Any) -> jax.Array:

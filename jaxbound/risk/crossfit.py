@@ -74,8 +74,8 @@ def estimate_risk(
     tables = read_tables(source_x=source_x, target_x=target_x)
     n, m = tables.sizes
     if losses is None or len(losses) != n:
-        count = "none" if losses is None else f"{len(losses):,}"
-        raise ValueError(f"losses and source_x need the same length, but have {count} and {n:,}.")
+        got = "none" if losses is None else f"{len(losses):,}"
+        raise ValueError(f"losses and source_x need the same length, but have {got} and {n:,}.")
     groups = (
         read_groups("source_groups", source_groups, n),
         read_groups("target_groups", target_groups, m),
@@ -118,7 +118,7 @@ def _report(
     ratio_task = (in_target.astype(x.dtype), jax.vmap(balance, (None, 0))(in_target, seen))
     loss_task = (jnp.pad(unit, (0, len(x) - n)), (seen & ~in_target).astype(x.dtype))
     fits = jax.lax.map(
-        lambda task: predict_folds(x, *task, place % 3 == 1, model_key, model),
+        lambda task: predict_folds(x, task[0], task[1], place % 3 == 1, model_key, model),
         jax.tree.map(lambda *both: jnp.stack(both), ratio_task, loss_task),
     )
     weights, predictions = odds(fits.logits[0]), jax.nn.sigmoid(fits.logits[1])

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtr
 
 from jaxbound.core import Status, flag, result
 from jaxbound.risk.inputs import Rows, Scale
 
-_AUC_BINS = 1024
+_AUC_BINS, _BIN_WIDTH = 512, 0.05  # In log ŵ, centred on 0.
 
 
 @result
@@ -115,18 +116,18 @@ def visible_ratio_error(rows: Rows) -> jax.Array:
 
 
 def _domain_auc(weights: jax.Array, target_weights: jax.Array | None) -> jax.Array:
-    """The area under the ROC curve from histograms of ŵ / (1 + ŵ), which spares a sort."""
+    """The area under the ROC curve from histograms of log ŵ, which spares a sort."""
 
-    def shares(values: jax.Array, counts: Any) -> jax.Array:
-        bins = jnp.minimum(values / (1 + values) * _AUC_BINS, _AUC_BINS - 1).astype(jnp.int32)
-        totals = jnp.zeros(_AUC_BINS, jnp.result_type(counts)).at[bins].add(counts)
-        totals = totals.astype(values.dtype)
-        return totals / jnp.maximum(jnp.sum(totals), 1e-30)
+    def counts(values: jax.Array) -> jax.Array:
+        bins = jnp.clip(jnp.log(values) / _BIN_WIDTH + _AUC_BINS / 2, 0, _AUC_BINS - 1)
+        return jnp.bincount(bins.astype(jnp.int32), length=_AUC_BINS).astype(values.dtype)
 
-    weights = jax.lax.stop_gradient(weights)
-    source = shares(weights, 1)
-    target = shares(weights, weights) if target_weights is None else shares(target_weights, 1)
-    return jnp.sum(target * (jnp.cumsum(source) - source / 2))
+    source = counts(weights)
+    if target_weights is None:
+        target = source * np.exp(_BIN_WIDTH * np.arange(_AUC_BINS, dtype=source.dtype))
+    else:
+        target = counts(target_weights)
+    return jnp.average(jnp.cumsum(source) - source / 2, weights=target) / len(weights)
 
 
 def _shift_p_value(

@@ -38,24 +38,24 @@ class Split(NamedTuple):
 
     Attributes:
         place: The place of each row's group in a random order of the groups.
-        count: The number of groups.
+        size: The number of groups.
         held_out: One random row from each group in the second half of that order.
     """
 
     place: jax.Array
-    count: int
+    size: int
     held_out: jax.Array
 
     @property
     def training(self) -> jax.Array:
         """The rows of the groups in the first half."""
-        return self.place < self.count // 2
+        return self.place < self.size // 2
 
     def mean_variance(self, values: jax.Array, used: jax.Array) -> jax.Array:
         """The variance of the mean of `values` over the rows `used`, allowing for groups."""
         centred = jnp.where(used, values - jnp.mean(values, where=used), 0)
-        totals = jax.ops.segment_sum(centred, self.place, self.count)
-        groups = jnp.sum(jax.ops.segment_sum(used.astype(int), self.place, self.count) > 0)
+        totals = jax.ops.segment_sum(centred, self.place, self.size)
+        groups = jnp.sum(jax.ops.segment_sum(used.astype(int), self.place, self.size) > 0)
         return jnp.sum((totals / jnp.sum(used)) ** 2) * groups / (groups - 1)
 
 
@@ -67,5 +67,7 @@ def split(key: jax.Array, n: int, groups: Groups | None) -> Split:
     place = jnp.zeros_like(order).at[order].set(jnp.arange(count))
     if groups is None:
         return Split(place, count, order[count // 2 :])
-    member = jnp.cumsum(groups.sizes) - 1 - jax.random.randint(member_key, count, 0, groups.sizes)
+    member = (
+        jnp.cumsum(groups.sizes) - 1 - jax.random.randint(member_key, (count,), 0, groups.sizes)
+    )
     return Split(place[groups.of_row], count, groups.members[member[order[count // 2 :]]])

@@ -19,6 +19,7 @@ from jaxbound.core import (
 )
 
 SIDES = {"both": ("lower", "upper"), "lower": ("lower",), "upper": ("upper",)}
+_SPAN = Rule(lambda span: (span > 0) & (span < np.inf), "positive and finite")
 
 
 class Rows(NamedTuple):
@@ -54,12 +55,13 @@ class Scale(NamedTuple):
         return (loss - self.low) / self.span
 
     def from_unit(self, loss: Any) -> Any:
-        return self.low * (1 - loss) + self.high * loss
+        return self.low + self.span * loss
 
     def check(self, **losses: Any) -> Any:
         """Raises if a concrete loss is out of range. Returns the status of traced ones."""
         given = {name: values for name, values in losses.items() if values is not None}
-        bit, status = Status.INVALID_LOSSES, 0
+        bit = Status.INVALID_LOSSES
+        status: Any = 0
 
         def inside(values: Any) -> Any:
             return (values >= self.low) & (values <= self.high)
@@ -77,6 +79,8 @@ def aligned(**columns: Any) -> list[Any]:
     """Columns that describe the same rows, as float arrays. A `None` stays `None`."""
     given = {name: value for name, value in columns.items() if value is not None}
     arrays = {name: as_floats(name, value, ndim=1) for name, value in given.items()}
+    if not arrays:
+        return [None] * len(columns)
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(array):,}" for name, array in arrays.items())
         raise ValueError(f"These need the same length, one entry for each row: {lengths}.")
@@ -104,10 +108,9 @@ def read_scale(loss_range: Any) -> tuple[Scale, Any]:
     ends = as_floats("loss_range", loss_range)
     if ends.shape != (2,):
         raise ValueError(f"loss_range must be a pair (low, high), but got {loss_range!r}.")
-    status = FINITE.check("loss_range", ends, Status.INVALID_SETTING)
-    scale = Scale(*(ends if isinstance(ends, jax.core.Tracer) else np.asarray(ends)))
-    status |= POSITIVE.check("high - low of loss_range", scale.span, Status.INVALID_SETTING)
-    return scale, status
+    ends = ends if isinstance(ends, jax.core.Tracer) else np.asarray(ends)
+    scale = Scale(ends[0], ends[1])
+    return scale, _SPAN.check("high - low of loss_range", scale.span, Status.INVALID_SETTING)
 
 
 def read_rows(given: Rows, scale: Scale) -> tuple[Rows, Any]:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, flag, is_concrete, poison, result, static, table
-from jaxbound.risk.betting import betting_terms
+from jaxbound.risk.betting import betting_end
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
-from jaxbound.risk.threshold import best_on_grid
 from jaxbound.risk.diagnostics import Diagnostics, diagnose, visible_ratio_error
 from jaxbound.risk.estimators import estimate_from
 from jaxbound.risk.inputs import SIDES, Rows, Scale, aligned, read_rows, read_scale, read_setting
+from jaxbound.risk.threshold import best_on_grid
 
 _THRESHOLDS = 12
 _ASSUMPTIONS = (
@@ -30,7 +30,7 @@ class TargetRisk(Result):
         estimate: The augmented estimate if there are predictions, else the importance-weighted.
         lower: The lower end, within the loss range.
         upper: The upper end, within the loss range.
-        unclipped_lower: `estimate` less the lower terms. It keeps its gradient when vacuous.
+        unclipped_lower: `estimate` less the lower terms. It keeps its gradient outside the range.
         unclipped_upper: `estimate` plus the upper terms. Train on this one.
         terms: For "lower" and "upper", the named terms between the estimate and that end.
         tau: The threshold that was used; infinite for none.
@@ -180,15 +180,16 @@ def certify(
     visible = visible_ratio_error(rows)
     refuted = visible > ratio_error
     ratio_error = jnp.where(refuted, visible, ratio_error)
-    tau, estimate, terms = _bound(rows, tau, ratio_error, delta, method, side)
+    tau, estimate, ends = _bound(rows, tau, ratio_error, delta, method, side)
+    terms = {name: end[1] for name, end in ends.items()}
 
-    def ends(*names: str) -> tuple[jax.Array, jax.Array]:
-        """The estimate moved by the named terms or by all, and the range's end on an open side."""
-        reach = {end: sum(terms[end][name] for name in names or terms[end]) for end in terms}
-        return (
-            estimate - reach["lower"] if "lower" in reach else jnp.zeros_like(estimate),
-            estimate + reach["upper"] if "upper" in reach else jnp.ones_like(estimate),
-        )
+    def limit(end: str, of_range: float) -> jax.Array:
+        # Weights that are off by more than their own mean say nothing.
+        found = ends[end][0] if end in ends else of_range
+        return jnp.where(refuted & (visible > 1), of_range, found)
+
+    def bias(end: str) -> Any:
+        return terms[end]["truncation"] + terms[end]["ratio_error"] if end in terms else 1
 
     diagnostics, warnings = diagnose(
         rows,
@@ -196,10 +197,10 @@ def certify(
         tau=tau,
         delta=delta,
         target_losses=target_losses,
-        believed=ends("truncation", "ratio_error"),
+        believed=(estimate - bias("lower"), estimate + bias("upper")),
         stderr=_standard_error(rows, tau),
     )
-    lower, upper = map(scale.from_unit, ends())
+    lower, upper = scale.from_unit(limit("lower", 0.0)), scale.from_unit(limit("upper", 1.0))
     ignored = rows.source_predictions is not None and rows.target_weights is None
     report = TargetRisk(
         estimate=scale.from_unit(estimate),
@@ -222,24 +223,27 @@ def certify(
 
 def _bound(
     rows: Rows, tau: Any, ratio_error: Any, delta: Any, method: str, side: str
-) -> tuple[jax.Array, jax.Array, dict[str, Terms]]:
-    """The threshold, the estimate and each end's terms, for losses in [0, 1]."""
+) -> tuple[jax.Array, jax.Array, dict[str, tuple[jax.Array, Terms]]]:
+    """The threshold, the estimate, and each end with its terms, for losses in [0, 1]."""
     ends = SIDES[side]
     budget = {"ratio_error": ratio_error, "delta": delta / len(ends)}
     if method == "betting":
         tau = jnp.asarray(jnp.inf, float) if tau is None else tau
-        estimate = estimate_from(rows, tau)
-        bet = partial(betting_terms, rows, estimate=estimate, tau=tau, **budget)
-        return tau, estimate, {end: bet(end) for end in ends}
+        budget |= {"estimate": estimate_from(rows, tau), "tau": tau}
+        return tau, budget["estimate"], {end: betting_end(rows, end, **budget) for end in ends}
 
     n = len(rows.losses)
     budget |= {"method": method, "n": n, "thresholds": _THRESHOLDS if tau is None else 1}
     if tau is None:
         tau = best_on_grid(rows, jnp.geomspace(1, 2 * n**0.5, _THRESHOLDS), side, budget)[0]
-    terms = {end: concentration_terms(rows, end, tau=tau, **budget) for end in ends}
-    for end in ends:
-        terms[end]["truncation"] = jnp.maximum(terms[end]["truncation"], 0)
-    return tau, estimate_from(rows, tau), terms
+    estimate = estimate_from(rows, tau)
+
+    def concentrate(end: str) -> tuple[jax.Array, Terms]:
+        terms = concentration_terms(rows, end, tau=tau, **budget)
+        terms["truncation"] = jnp.maximum(terms["truncation"], 0)
+        return estimate + (1 if end == "upper" else -1) * sum(terms.values()), terms
+
+    return tau, estimate, {end: concentrate(end) for end in ends}
 
 
 def _standard_error(rows: Rows, tau: Any) -> jax.Array:

@@ -1,0 +1,144 @@
+"""`density_ratio`, with the classifier and the table handling beneath it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+import jaxbound as jb
+from benchmarks.timing import scratch_mib
+
+KEY = jax.random.key(0)
+
+
+def frames():
+    rng = np.random.default_rng(0)
+
+    def frame(n, shift):
+        city = rng.choice(["Oslo", "Lima", "Pune"], n, p=[0.3 + shift / 2, 0.4 - shift / 2, 0.3])
+        return pd.DataFrame({"age": rng.normal(40 + 10 * shift, 9, n), "city": city})
+
+    return frame(600, 0), frame(250, 0.4)
+
+
+def test_the_ratio_is_target_over_source_at_unequal_sizes():
+    rng = np.random.default_rng(0)
+    ratio = jb.density_ratio(rng.normal(0, 1, 200_000), rng.normal(1, 1, 20_000), key=KEY)
+    assert ratio(2.0) == pytest.approx(4.4817, rel=0.03)
+    np.testing.assert_allclose(jax.jit(lambda r, x: r(x))(ratio, np.array([2.0])), ratio(2.0), 1e-5)
+
+
+@pytest.mark.parametrize("n", [150, 30_000])
+def test_it_solves_scikit_learns_problem_on_awkward_columns(n):
+    rng = np.random.default_rng(1)
+    x, in_target = rng.normal(size=(2 * n, 7)), np.arange(2 * n) >= n
+    x[n:, :3] += 1.5
+    x[:, 3] = x[:, 0] + 1e-3 * x[:, 3]  # Nearly collinear.
+    x[:, 4] = np.isin(np.arange(2 * n), [n + 1, n + 2, n + 4])  # Rare, and separable.
+    x[:, 5] = rng.standard_cauchy(2 * n)
+    x[:, 6] = 3.0
+    scaled = StandardScaler().fit_transform(x)
+    reference = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(scaled, in_target)
+    x = x * [1, 1e-25, 1e25, 1, 1, 1, 1] + [1.7e9, 0, 0, 0, 0, 0, 0]
+    ratio = jb.density_ratio(x[:n], x[n:], key=KEY)
+    assert ratio.status == 0
+    expected = np.minimum(reference.decision_function(scaled), 30)
+    np.testing.assert_allclose(np.log(ratio(x)), expected, atol=0.03, rtol=0.01)
+
+
+def test_the_nonlinear_model_sees_spread_and_identical_samples_give_one():
+    rng = np.random.default_rng(2)
+    source, target = rng.normal(0, 1, 5000), rng.normal(0, 0.5, 5000)
+    ratio = jb.density_ratio(source, target, key=KEY, model="nonlinear")
+    assert np.sqrt(np.mean((ratio(source) - 2 * np.exp(-1.5 * source**2)) ** 2)) < 0.08
+    same = jb.density_ratio(source, source, key=KEY, model="nonlinear")
+    np.testing.assert_allclose(same(source), 1, atol=0.05)
+    np.testing.assert_allclose(
+        jb.density_ratio(source[:500], source[:500], key=KEY)(source), 1, 1e-4
+    )
+
+
+def test_tables_as_users_hold_them_give_the_same_ratio():
+    source, target = frames()
+    ratio = jb.density_ratio(source, target, key=KEY)
+    expected = ratio(source)
+    assert np.mean(expected[source["city"].to_numpy() == "Oslo"]) == pytest.approx(5 / 3, rel=0.2)
+    np.testing.assert_array_equal(ratio(source[["city", "age"]]), expected)
+    np.testing.assert_allclose(ratio(source.iloc[0].tolist()), expected[0], rtol=1e-5)
+    start = pd.Timestamp("2020-01-01", tz="UTC")
+    forms = [
+        lambda frame: frame.iloc[::-1] if frame is target else frame[["city", "age"]],
+        lambda frame: frame.to_dict("list"),
+        lambda frame: frame.to_numpy().tolist(),
+        lambda frame: frame.convert_dtypes(),
+        lambda frame: pd.get_dummies(frame),
+        lambda frame: frame.assign(city=frame["city"].map(lambda c: ord(c[0])).astype("category")),
+        lambda frame: frame.assign(age=start + pd.to_timedelta(frame["age"], "s")),
+    ]
+    for form in forms:
+        found = jb.density_ratio(form(source), form(target), key=KEY)(form(source))
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
+    with pytest.raises(ValueError, match="'city' has the category 'Rome'"):
+        ratio(source.assign(city="Rome"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.rename(columns={"age": "years"}), r"lacks \['age'\] and adds \['years'\]"),
+        (lambda t: t.assign(age=t["age"].mask(t.index == 7)), "'age' has a missing.*row 7"),
+        (lambda t: t.assign(age=np.inf), "target_x column 'age'.*infinite"),
+        (lambda t: t.assign(city=t["city"].mask(t.index == 3)), "'city' has a missing.*row 3"),
+        (lambda t: t.convert_dtypes().mask(t == "Oslo"), "'city' has a missing"),
+        (lambda t: t.assign(age=["?", *t["age"][1:]]), "'age' mixes numbers and text"),
+        (lambda t: t.assign(city=1), "'city' holds numbers, against categories"),
+        (lambda t: t[["age", "age", "city"]], "repeated column names: age"),
+        (lambda t: t.to_numpy(), "Only one of source_x and target_x has column names"),
+        (lambda t: t.iloc[:0], "target_x is empty"),
+        (lambda t: {"age": np.ones(2000), "city": np.arange(2000).astype(str)}, "identifier"),
+    ],
+)
+def test_bad_frames_name_their_cause(change, message):
+    source, target = frames()
+    with pytest.raises(ValueError, match=message):
+        jb.density_ratio(source, change(target), key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (np.ones((4, 3)), "3 columns, against 2"),
+        (np.ones((4, 2, 2)), "shape"),
+        ([[1, 2], [3]], "same number of entries"),
+        ([[1, None]], "column 1 has a missing"),
+        (np.ma.masked_equal([[1, 2]], 2), "column 1 has a missing"),
+    ],
+)
+def test_bad_arrays_name_their_cause(target, message):
+    with pytest.raises(ValueError, match=message):
+        jb.density_ratio(np.ones((4, 2)), target, key=KEY)
+
+
+def test_the_fit_is_differentiable_and_traced_faults_become_a_status():
+    rng = np.random.default_rng(3)
+    source, target = rng.normal(size=(2, 200, 2)).astype(np.float32)
+
+    @jax.jit
+    @jax.grad
+    def slope(shift):
+        return jb.density_ratio(source, target + shift, key=KEY)(jnp.ones(2))
+
+    def weight(shift):
+        return jb.density_ratio(source, target + shift, key=KEY)([1, 1])
+
+    assert slope(0.3) == pytest.approx(float(weight(0.31) - weight(0.29)) / 0.02, rel=0.01)
+    assert np.isnan(slope(np.nan))
+
+
+def test_memory_is_linear_in_the_rows():
+    x = jax.ShapeDtypeStruct((200_000, 50), np.float32)
+    data_mib = 2 * 200_000 * 50 * 4 / 2**20
+    assert scratch_mib(lambda a, b: jb.density_ratio(a, b, key=KEY), x, x) < 4 * data_mib

@@ -1,0 +1,152 @@
+"""`estimate_risk` on simulations and real data, its figures, and lowering for a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from scipy.special import expit
+from scipy.stats import norm
+
+import jaxbound as jb
+from benchmarks import risk_cases as cases
+
+KEY = jax.random.key(0)
+N, M = 1500, 1000
+
+
+def draw(seed=0, shift=0.7, spread=1.0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=N)
+    return rng.random(N) < expit(x - 1), x, rng.normal(shift, spread, M)
+
+
+@pytest.fixture(scope="module")
+def report():
+    return jb.estimate_risk(*draw(), key=KEY)
+
+
+def test_both_intervals_cover_and_the_standard_error_is_honest():
+    truth = cases.true_risk(0.7)
+    reports = [jb.estimate_risk(*draw(seed), key=jax.random.key(seed)) for seed in range(100)]
+    assert np.mean([r.lower <= truth <= r.upper for r in reports]) >= 0.9
+    assert (
+        np.mean([i.lower <= truth <= i.upper for i in (r.interval(0.1) for r in reports)]) >= 0.95
+    )
+    errors = np.array([(r.estimate - truth) / r.stderr for r in reports])
+    assert abs(errors.mean()) < 0.3 and 0.8 < errors.std() < 1.2
+    assert np.mean([r.status == 0 for r in reports]) >= 0.95
+
+
+@pytest.mark.parametrize(("shift", "spread"), [(3, 1), (20, 1), (0, 4)])
+def test_poor_overlap_widens_the_interval_and_says_so(shift, spread):
+    """The loss is high only where the source has no rows, so no model can learn it."""
+    _, x, target = draw(shift=shift, spread=spread)
+    report = jb.estimate_risk(abs(x) > 4, x, target, key=KEY)
+    assert report.status & jb.Status.POOR_OVERLAP
+    assert report.lower <= norm.sf(4, shift, spread) + norm.cdf(-4, shift, spread) <= report.upper
+
+
+def test_a_shift_in_spread_is_not_missed():
+    _, x, target = draw(shift=0, spread=0.4)
+    report = jb.estimate_risk(abs(x) > 0.5, x, target, key=KEY)
+    assert report.nonlinear
+    assert report.lower <= 2 * norm.sf(0.5 / 0.4) <= report.upper < report.unweighted - 0.3
+
+
+def test_the_largest_budget_is_where_the_interval_reaches_the_level(report):
+    budget = report.max_ratio_error(0.6)
+    assert 0.6 - 1e-4 < report.interval(budget).upper <= 0.6 + 1e-6
+    assert report.max_ratio_error(0.3) == -np.inf and report.max_ratio_error(1) == np.inf
+    assert "asymptotic" in str(report) and "effective sample size" in str(report)
+
+
+def test_held_out_rows_do_not_influence_their_own_models(report):
+    losses, x, target = draw()
+    held = np.isin(np.arange(N), jb.risk.folds.split(jax.random.split(KEY, 3)[0], N, None).held_out)
+    changed = jb.estimate_risk(losses ^ held, x, target, key=KEY).held_out
+    np.testing.assert_array_equal(changed.losses, 1 - report.held_out.losses)
+    np.testing.assert_allclose(changed.source_predictions, report.held_out.source_predictions)
+    moved = jb.estimate_risk(losses, np.where(held, x**3, x), target, key=KEY).held_out
+    np.testing.assert_allclose(moved.target_weights, report.held_out.target_weights, rtol=1e-3)
+
+
+def test_groups_keep_repeated_rows_from_narrowing_the_interval():
+    """Ten copies of each row carry no more information than one."""
+    truth, rows = cases.true_risk(0.7), np.tile(np.arange(150), 10)
+    options = {"model": "linear", "cross_fit": False, "loss_range": (0, 10)}
+    options |= {"source_groups": [f"patient {i}" for i in rows], "target_groups": np.arange(M) // 2}
+    errors = []
+    for seed in range(100):
+        losses, x, target = draw(seed)
+        report = jb.estimate_risk(10 * losses[rows], x[rows], target, key=KEY, **options)
+        errors.append((report.estimate - 10 * truth) / report.stderr)
+    assert 0.8 < np.std(errors) < 1.3
+    assert (len(report.held_out.losses), len(report.held_out.target_weights)) == (75, 250)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("HealthInsurance", (0.228, 0.179, 0.211, 0.217)),
+        ("flchain", (0.100, 0.111, 0.095, 0.096)),
+        ("MathAchieve", (0.373, 0.337, 0.311, 0.332)),
+    ],
+)
+def test_real_data_agree_with_independent_logistic_fits(name, expected):
+    data = cases.real_data()[name]
+    reports = [cases.assess(*data, seed, model="linear") for seed in range(20)]
+    found = [
+        (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
+        for r in reports
+    ]
+    np.testing.assert_allclose(np.mean(found, axis=0), expected, atol=0.01)
+    rejected = np.mean([bool(r.status & jb.Status.SHIFT_VIOLATED) for r in reports])
+    assert (rejected > 0.5) == (name == "MathAchieve")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"losses": np.zeros(7)}, "same length, but have 7 and 8"),
+        ({"losses": np.full(8, 2)}, "loss_range"),
+        ({"losses": pd.Series(np.zeros(8))[::-1], "source_x": pd.Series(range(8))}, "orders"),
+        ({"target_x": [1, 2]}, "target needs at least 5 rows"),
+        ({"source_groups": [1, 2] * 4}, "source needs at least 5 groups"),
+        ({"source_groups": [1, 2]}, "one label for each of 8 rows"),
+        ({"target_groups": [None] * 8}, "target_groups has a missing value"),
+        ({"folds": 1}, "folds"),
+        ({"key": None}, "key"),
+    ],
+)
+def test_bad_input_names_its_cause(change, message):
+    arguments = {"losses": np.zeros(8), "source_x": np.ones(8), "target_x": np.ones(8), "key": KEY}
+    with pytest.raises(ValueError, match=message):
+        jb.estimate_risk(**arguments | change)
+
+
+def test_figures_show_the_results(report):
+    left, middle, right = Figure().subplots(3)
+    assert jb.plot.weights(report, tau=3, ax=left) is left
+    assert [patch.get_data().values.sum() for patch in left.patches] == pytest.approx([1, 1])
+    threshold = jb.select_threshold(draw()[0], report.weights, ratio_error=0, n=N)
+    curves = {
+        line.get_label(): line for line in jb.plot.threshold_terms(threshold, ax=middle).lines
+    }
+    assert curves["sum"].get_ydata().min() == pytest.approx(float(threshold.bound), rel=0.02)
+    band = jb.plot.risk_sensitivity(report, up_to=0.2, ax=right).collections[0].get_paths()[0]
+    assert band.vertices[:, 1].max() == pytest.approx(float(report.interval(0.2).upper))
+
+
+def test_everything_lowers_for_a_gpu():
+    def everything(losses, x, target):
+        weights = jb.density_ratio(x, target, key=KEY)(x)
+        tau = jb.select_threshold(losses, weights, ratio_error=0, n=N).tau
+        risk = jb.target_risk(losses, weights, ratio_error=0, tau=tau, method="bernstein")
+        report = jb.estimate_risk(losses, x, target, key=KEY)
+        return risk.upper, report.upper, jb.risk.self_normalized(losses, weights)
+
+    arguments = (jnp.asarray(values, float) for values in draw())
+    exported = jax.export.export(jax.jit(everything), platforms=["cuda"])(*arguments)
+    assert exported.platforms == ("cuda",)
