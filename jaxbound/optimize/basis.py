@@ -17,7 +17,7 @@ class Basis(NamedTuple):
 
     Each column is standardised and squashed into (−3, 3), three times over, so that outliers and
     heavy tails do not flatten the bulk. The blocks are the squashed columns with their products,
-    a Fourier series in each, and cosines of random projections.
+    a Fourier series in each (up to 64 columns), and cosines of random projections.
     """
 
     centres: jax.Array
@@ -31,8 +31,10 @@ class Basis(NamedTuple):
             x = _squash(x, centre, scaling)
         d = x.shape[-1]
         i, j = np.triu_indices(d) if d <= _MOST_PAIRED else np.diag_indices(d)
-        harmonics = np.arange(1, np.clip(64 // d, 1, 16) + 1, dtype=x.dtype)
-        angles = (x[..., None] * harmonics * (1 + (d > 32))).reshape(*x.shape[:-1], -1)
+        harmonics = np.arange(1, min(64 // d, 16) + 1, dtype=x.dtype)
+        angles = (x[..., None] * harmonics * (1 + (d > 32))).reshape(
+            *x.shape[:-1], d * len(harmonics)
+        )
         damping = np.tile(1 / harmonics, d)
         return [
             jnp.concatenate([x, x[..., i] * x[..., j]], axis=-1),

@@ -9,7 +9,7 @@ from jax.scipy.linalg import cho_solve
 
 dot = partial(jnp.dot, precision="highest")
 
-_MOST_STEPS = 100
+_ROUGH_STEPS, _MOST_STEPS = 7, 60
 
 
 class Logistic(NamedTuple):
@@ -29,8 +29,8 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
         x: Roughly centred features, shape (N, p).
         labels: In [0, 1], shape (N,).
         weights: Shape (N,). A row of weight zero is not seen.
-        ridge: The penalties of the last columns. Each other column is penalised by its variance,
-            which is a penalty of 1 on standardised features.
+        ridge: The penalties of the last columns. The other d columns get max(1, d/4) as if
+            standardised, so that the prior spread of the logits does not grow with d.
     """
     total = jnp.sum(weights)
     share = weights / jnp.maximum(total, 1e-30)
@@ -38,17 +38,21 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
     # The excess over the variance outweighs rounding, and pins a constant column to zero.
     variance = 1.0001 * square - dot(share, x) ** 2 + (square == 0)
     # The intercept's slight penalty keeps it finite when all labels agree.
-    scaled = variance[: x.shape[1] - len(ridge)]
+    d = x.shape[1] - len(ridge)
+    scaled = variance[:d] * max(1, d / 4)
     penalty = jnp.concatenate([scaled, jnp.asarray(ridge, x.dtype), jnp.full(1, 1e-4, x.dtype)])
 
     def gradient(beta: jax.Array) -> jax.Array:
-        return _pull(x, weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)) + penalty * beta
+        residuals = weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)
+        return jnp.append(dot(residuals, x), jnp.sum(residuals)) + penalty * beta
 
     def solve(_: Any, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _newton(x, labels, weights, penalty, square, start)
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
-        return _solve(jax.jacfwd(hessian_times)(jnp.zeros_like(penalty)), vector)
+        hessian = jax.jacfwd(hessian_times)(jnp.zeros_like(penalty))
+        scale = jax.lax.rsqrt(jnp.diag(hessian))
+        return scale * jnp.linalg.solve(hessian * scale * scale[:, None], scale * vector)
 
     start = jnp.zeros_like(penalty)
     beta, unfinished = jax.lax.custom_root(gradient, start, solve, tangent_solve, has_aux=True)
@@ -60,27 +64,40 @@ def _logits(x: jax.Array, beta: jax.Array) -> jax.Array:
 
 
 def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
-    return jnp.append(dot(residuals, x), jnp.sum(residuals))
+    """Σ residual · (x, 1), block by block: one running sum over sorted labels loses digits."""
+    size = min(len(x), 2048)
+
+    def block(start: jax.Array) -> jax.Array:
+        # The last block slides back to fit, so the rows that it repeats are masked.
+        fresh = jnp.minimum(start, len(x) - size) + jnp.arange(size) >= start
+        rows, part = (jax.lax.dynamic_slice_in_dim(a, start, size) for a in (x, residuals))
+        return dot(part * fresh, rows)
+
+    blocks = jax.lax.map(block, jnp.arange(0, len(x), size))
+    return jnp.append(jnp.sum(blocks, axis=0), jnp.sum(residuals))
+
+
+def _hessian(x: jax.Array, curvature: jax.Array) -> jax.Array:
+    edge = jnp.append(dot(curvature, x), jnp.sum(curvature))
+    return jnp.vstack([jnp.column_stack([dot(x.T * curvature, x), edge[:-1]]), edge])
 
 
 def _solve(hessian: jax.Array, vector: jax.Array) -> jax.Array:
     """Cholesky on a unit diagonal, so that the columns' units do not matter.
 
-    Rounding can make the Hessian of collinear columns indefinite, so the diagonal is raised by
-    about the least that restores a factor.
+    Rounding can make the Hessian of collinear columns indefinite, so the diagonal is raised until
+    a factor exists.
     """
     scale = jax.lax.rsqrt(jnp.diag(hessian))
     unit = hessian * scale * scale[:, None]
 
-    def factor(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
-        return jnp.linalg.cholesky(matrix + jitter * jnp.eye(len(scale), dtype=scale.dtype))
+    def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        jitter = 8 * state[0]
+        return jitter, jnp.linalg.cholesky(unit + jitter * jnp.eye(len(scale), dtype=scale.dtype))
 
-    def fails(jitter: jax.Array) -> jax.Array:
-        return jnp.isnan(factor(jax.lax.stop_gradient(unit), jitter / 2)[-1, -1]) & (jitter < 1)
-
-    least = jnp.asarray(10 * jnp.finfo(scale.dtype).eps)
-    jitter = jax.lax.while_loop(fails, lambda jitter: 8 * jitter, least)
-    return scale * cho_solve((factor(unit, jitter), True), scale * vector)
+    first = jnp.asarray(4 * jnp.finfo(scale.dtype).eps), jnp.full_like(unit, jnp.nan)
+    _, factor = jax.lax.while_loop(lambda s: jnp.isnan(s[1][-1, -1]) & (s[0] < 1), attempt, first)
+    return scale * cho_solve((factor, True), scale * vector)
 
 
 def _newton(
@@ -91,48 +108,55 @@ def _newton(
     square: jax.Array,
     start: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Conjugate gradients on all rows, preconditioned by the Hessian of some thousands of them.
+    """Newton's method, whose first steps take the Hessian from some thousands of the rows.
 
-    On a small table this is Newton's method. On a large one it takes hardly more steps, at two
-    products with `x` each. Returns the coefficients, and the last Newton decrement over its
-    tolerance.
+    Those steps cost two products with `x` each, and are usually enough. Returns the coefficients,
+    and the last Newton decrement over the most that counts as converged.
     """
-    eps = float(jnp.finfo(x.dtype).eps)
     stride = max(1, len(x) // max(8192, 20 * len(start))) | 1
-    few = jnp.pad(x[::stride], ((0, 0), (0, 1)), constant_values=1)
-    few_weights = weights[::stride] * stride
-    # A rare feature that those rows miss would look flat, and draw a huge step.
-    unseen = jnp.append(square, 1) * jnp.sum(weights) - 2 * dot(few_weights, few**2)
-    damping = jnp.diag(penalty + 0.02 * jnp.maximum(unseen, 0))
+    few, few_weights = x[::stride], weights[::stride] * stride
+    # Those rows misjudge a rare or heavy-tailed feature, which shows in its mean square.
+    whole = square * jnp.sum(weights)
+    typical = jnp.all(abs(dot(few_weights, few**2) - whole) <= whole / 2)
 
     def step(state: Any) -> Any:
-        count, beta, logits, direction, old_gradient, old_decrement = state
+        count, beta, logits, _, before = state
         p = jax.nn.sigmoid(logits)
         gradient = _pull(x, weights * (p - labels)) + penalty * beta
-        curvature = few_weights * (p * (1 - p))[::stride]
-        newton = _solve(dot(few.T * curvature, few) + damping, gradient)
-        memory = jnp.maximum(dot(newton, gradient - old_gradient) / old_decrement, 0) * (stride > 1)
-        direction = memory * direction - newton
-        direction = jnp.where(dot(direction, gradient) < 0, direction, -newton)
-        change = _logits(x, direction)
+        hessian = jax.lax.cond(
+            typical & (count < _ROUGH_STEPS),
+            lambda: _hessian(few, few_weights * (p * (1 - p))[::stride]),
+            lambda: _hessian(x, weights * p * (1 - p)),
+        )
+        direction = -_solve(hessian + jnp.diag(penalty), gradient)
+        change, pushed = _logits(x, direction), penalty * direction
 
         def along(length: jax.Array) -> tuple[jax.Array, jax.Array]:
             p = jax.nn.sigmoid(logits + length * change)
-            pushed = penalty * direction
-            slope = jnp.sum(weights * change * (p - labels)) + dot(
-                pushed, beta + length * direction
+            return (
+                jnp.sum(weights * change * (p - labels)) + dot(pushed, beta + length * direction),
+                jnp.sum(weights * change**2 * p * (1 - p)) + dot(pushed, direction),
             )
-            return slope, jnp.sum(weights * change**2 * p * (1 - p)) + dot(pushed, direction)
 
-        length = _line_search(along, dot(direction, gradient))
-        moved = beta + length * direction, logits + length * change
-        return count + 1, *moved, direction, gradient, dot(newton, gradient)
+        slope = dot(direction, gradient)
+        length = _line_search(along, slope)
+        decrement = -slope * jnp.clip(length, 0.1, 1)
+        return count + 1, beta + length * direction, logits + length * change, before, decrement
 
-    # The decrement is the squared distance to the optimum, in standard errors.
-    tolerance = 1e3 * eps * max(1, len(x) / 1e5)
-    state = (0, start, jnp.zeros_like(weights), start, start, jnp.asarray(jnp.inf, x.dtype))
-    state = jax.lax.while_loop(lambda s: (s[0] < _MOST_STEPS) & (s[-1] > tolerance), step, state)
-    return state[1], state[-1] / tolerance
+    # The decrement is the squared distance to the optimum, in standard errors. Rounding gives it
+    # a floor, so a long search also ends once it is small and has stopped halving.
+    size = max(1, len(x) / 1e5)
+    exact, close = 1e3 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
+
+    def unfinished(state: Any) -> jax.Array:
+        count, *_, before, decrement = state
+        stalled = (count > _ROUGH_STEPS + 3) & (2 * decrement > before)
+        return (count < _MOST_STEPS) & (decrement > jnp.where(stalled, close, exact))
+
+    far = jnp.asarray(jnp.inf, x.dtype)
+    state = (0, start, jnp.zeros_like(weights), far, far)
+    _, beta, *_, decrement = jax.lax.while_loop(unfinished, step, state)
+    return beta, decrement / close
 
 
 def _line_search(along: Any, first_slope: jax.Array) -> jax.Array:

@@ -43,10 +43,8 @@ def betting_end(
         exact, widened = _augmented_bounds(rows, tau, ratio_error, delta)
         truncation = jnp.mean((1 - _kept(rows.target_weights, tau)) * rows.target_predictions)
         allowance = jnp.maximum(exact - widened, 0)
-    # An end never passes the estimate, which a run of large weights can push beyond the bet.
     centre = estimate if end == "lower" else 1 - estimate
-    exact = jnp.minimum(exact, centre)
-    sampling = centre - exact - truncation
+    sampling = jnp.maximum(centre - exact, 0) - truncation
     terms = {"sampling": sampling, "truncation": truncation, "ratio_error": allowance}
     return exact - allowance if end == "lower" else 1 - exact + allowance, terms
 

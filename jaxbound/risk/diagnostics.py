@@ -79,7 +79,7 @@ def diagnose(
     relative = weights / jnp.where(largest > 0, largest, 1)
     effective = jnp.sum(relative) ** 2 / jnp.maximum(jnp.sum(relative**2), 1)
     mean = jnp.mean(weights)
-    poor = (effective < max(0.03 * n, min(20, 0.2 * n))) | (1 - mean > 0.15 + 2 / n**0.5)
+    poor = (effective < max(0.03 * n, min(20, 0.2 * n))) | (abs(1 - mean) > 0.15 + 2 / n**0.5)
     unreached = None
     if rows.target_weights is not None:
         unreached = jnp.mean(rows.target_weights > largest, dtype=weights.dtype)
@@ -107,6 +107,8 @@ def visible_ratio_error(rows: Rows) -> jax.Array:
     n = len(rows.weights)
     bounded = jnp.minimum(rows.weights, n)
     gap = jnp.mean(bounded) - 1 - 5 * jnp.sqrt((jnp.var(bounded) + 1) / n)
+    # By Markov's inequality, a true ratio's largest of n values is hardly ever above 10⁴ n.
+    gap = jnp.maximum(gap, (jnp.max(rows.weights) - 1e4 * n) / (1e4 * n) ** 0.5)
     if rows.target_weights is not None:
         source = jnp.mean(jnp.minimum(rows.weights, 1))
         target = jnp.mean(1 / jnp.maximum(rows.target_weights, 1))

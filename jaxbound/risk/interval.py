@@ -36,7 +36,8 @@ class TargetRisk(Result):
         tau: The threshold that was used; infinite for none.
         ratio_error: The budget that was used.
         refuted: Whether the weights are visibly further from a true ratio than the budget given.
-            The budget is then raised to what is visible, and the status has `POOR_OVERLAP`.
+            The budget is then raised to what is visible, or the interval is the whole range, and
+            the status has `POOR_OVERLAP`.
         delta: The probability that the interval misses.
         diagnostics: The effective sample size and other checks.
         status: See `Status`.
@@ -65,8 +66,8 @@ class TargetRisk(Result):
         if not self.refuted.any():
             return super().message
         return (
-            f"{super().message}; or the weights are not a density ratio within ratio_error, which "
-            "was raised. Check that they are target over source, with a mean near 1"
+            f"{super().message}; or the weights are not a density ratio within ratio_error, so "
+            "the interval was widened. Check that they are target over source, with a mean near 1"
         )
 
     def __str__(self) -> str:
@@ -183,10 +184,16 @@ def certify(
     tau, estimate, ends = _bound(rows, tau, ratio_error, delta, method, side)
     terms = {name: end[1] for name, end in ends.items()}
 
-    def limit(end: str, of_range: float) -> jax.Array:
-        # Weights that are off by more than their own mean say nothing.
-        found = ends[end][0] if end in ends else of_range
-        return jnp.where(refuted & (visible > 1), of_range, found)
+    lower = ends["lower"][0] if "lower" in ends else 0.0
+    upper = ends["upper"][0] if "upper" in ends else 1.0
+    # Ends that cross, or weights that are off by more than their own mean, say nothing.
+    lost = (refuted & (visible > 1)) | ((lower > upper) & (side == "both"))
+    refuted |= lost
+    # An end never passes the estimate, which a run of large weights can push beyond a bet.
+    if "lower" in ends:
+        lower = jnp.minimum(lower, estimate - terms["lower"]["ratio_error"])
+    if "upper" in ends:
+        upper = jnp.maximum(upper, estimate + terms["upper"]["ratio_error"])
 
     def bias(end: str) -> Any:
         return terms[end]["truncation"] + terms[end]["ratio_error"] if end in terms else 1
@@ -200,7 +207,10 @@ def certify(
         believed=(estimate - bias("lower"), estimate + bias("upper")),
         stderr=_standard_error(rows, tau),
     )
-    lower, upper = scale.from_unit(limit("lower", 0.0)), scale.from_unit(limit("upper", 1.0))
+    lower, upper = (
+        scale.from_unit(jnp.where(lost, 0, lower)),
+        scale.from_unit(jnp.where(lost, 1, upper)),
+    )
     ignored = rows.source_predictions is not None and rows.target_weights is None
     report = TargetRisk(
         estimate=scale.from_unit(estimate),

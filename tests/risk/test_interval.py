@@ -79,7 +79,9 @@ def test_order_range_and_truncation(method, augmented):
     rows = sample(augmented=augmented)
     options = {"ratio_error": 0.02, "method": method, "tau": 10.0}
     risk = jb.target_risk(**rows, **options)
-    np.testing.assert_allclose(risk.upper - risk.estimate, sum(risk.terms["upper"].values()), 1e-5)
+    np.testing.assert_allclose(
+        risk.unclipped_upper - risk.estimate, sum(risk.terms["upper"].values()), 1e-5
+    )
 
     orders = {n: np.random.default_rng(0).permutation(n) for n in (N, M)}
     shuffled = {name: values[orders[len(values)]] for name, values in rows.items()}
@@ -169,13 +171,12 @@ def test_misscaled_weights_give_no_confident_wrong_answer(factor, augmented):
 
 
 @pytest.mark.parametrize("augmented", [False, True])
-def test_one_huge_weight_does_not_cancel_an_end(augmented):
+@pytest.mark.parametrize("huge", [1e6, 1e13])
+def test_one_huge_weight_gives_no_confident_wrong_answer(augmented, huge):
     rows = sample(augmented=augmented)
-    usual = jb.target_risk(**rows, ratio_error=0)
-    rows["weights"][np.argmax(rows["losses"])] = 1e13
+    rows["weights"][np.argmax(rows["losses"])] = huge
     risk = jb.target_risk(**rows, ratio_error=0)
-    assert risk.estimate > 1e8 and risk.upper == 1
-    assert usual.lower < risk.lower < 0.7
+    assert risk.lower <= cases.true_risk(0.7) <= risk.upper
     assert risk.status & jb.Status.POOR_OVERLAP
 
 

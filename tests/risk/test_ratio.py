@@ -41,7 +41,9 @@ def test_it_solves_scikit_learns_problem_on_awkward_columns(n):
     x[:, 5] = rng.standard_cauchy(2 * n)
     x[:, 6] = 3.0
     scaled = StandardScaler().fit_transform(x)
-    reference = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(scaled, in_target)
+    reference = LogisticRegression(C=4 / 7, solver="newton-cholesky", tol=1e-10).fit(
+        scaled, in_target
+    )
     x = x * [1, 1e-25, 1e25, 1, 1, 1, 1] + [1.7e9, 0, 0, 0, 0, 0, 0]
     ratio = jb.density_ratio(x[:n], x[n:], key=KEY)
     assert ratio.status == 0

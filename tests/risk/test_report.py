@@ -55,6 +55,13 @@ def test_a_shift_in_spread_is_not_missed():
     assert report.lower <= 2 * norm.sf(0.5 / 0.4) <= report.upper < report.unweighted - 0.3
 
 
+def test_nonlinear_fits_converge_on_a_large_table():
+    x, target = np.random.default_rng(0).normal(size=(2, 30_000, 3))
+    report = jb.estimate_risk(abs(x[:, 0]) > 1, x, target * [0.5, 1, 1], key=KEY, folds=2)
+    assert report.status == 0
+    assert report.estimate == pytest.approx(2 * norm.sf(2), abs=0.004)
+
+
 def test_the_largest_budget_is_where_the_interval_reaches_the_level(report):
     budget = report.max_ratio_error(0.6)
     assert 0.6 - 1e-4 < report.interval(budget).upper <= 0.6 + 1e-6
