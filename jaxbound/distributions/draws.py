@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jax.scipy.special import ndtr
+
+from jaxbound.distributions import supports
 
 # Families whose own `icdf` is a closed form.
 _WITH_QUANTILES = [
@@ -59,8 +62,7 @@ def recipe(d: Any) -> Recipe | None:
     if quantile_function(d):
         return 1, lambda d, u, key: quantile_function(d)(u[0])  # type: ignore[misc]
     if "Truncated" in name and hasattr(d, "base_dist"):
-        closed = not isinstance(d.base_dist, dist.StudentT | dist.Gamma)
-        return 1, lambda d, u, key: d.icdf(u[0]) if closed else _invert_cdf(d, u[0])
+        return 1, lambda d, u, key: _quantile(d, u[0])
     recipes: dict[str, Recipe] = {
         "Normal": (1, lambda d, u, key: d.loc + d.scale * normal(u[0])),
         "StudentT": (2, lambda d, u, key: d.loc + d.scale * _student(d.df, u)),
@@ -68,6 +70,7 @@ def recipe(d: Any) -> Recipe | None:
         "Beta": (4, lambda d, u, key: _dirichlet(d._dirichlet.concentration, u, key)[0]),
         "Dirichlet": (2 * size, lambda d, u, key: _dirichlet(d.concentration, u, key)),
         "MultivariateNormal": (size, lambda d, u, key: d.loc + d.scale_tril @ normal(u)),
+        "GaussianCopula": (size, _copula),
         "MultivariateStudentT": (size + 2, _multivariate_student),
     }
     return recipes.get(name)
@@ -125,16 +128,23 @@ def _log_gamma(shape: Any, u: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.log(d) + log_cube + jnp.where(shape < 1, jnp.log(u[1]) / shape, 0)
 
 
-def _invert_cdf(d: Any, u: jax.Array) -> jax.Array:
-    """The quantile of a truncated Student-t or Gamma, by bisection on a logarithmic scale."""
-    base = d.base_dist
-    centre, width = (base.loc, base.scale) if hasattr(base, "loc") else (0.0, 1e-30 / base.rate)
-    ends = getattr(d, "low", -jnp.inf if hasattr(base, "loc") else 0.0), getattr(d, "high", jnp.inf)
+def _copula(d: Any, u: jax.Array, key: jax.Array) -> jax.Array:
+    return _quantile(d.marginal_dist, ndtr(d.base_dist.scale_tril @ normal(u)))
+
+
+def _quantile(d: Any, u: jax.Array) -> jax.Array:
+    """`d.icdf(u)`, by bisection for the families, truncated or not, that have no closed form."""
+    core = getattr(d, "base_dist", d) if "Truncated" in builtin_name(d) else d
+    if not isinstance(core, dist.StudentT | dist.Gamma | dist.Beta):
+        return (quantile_function(d) or d.icdf)(u)
+    # Halve on a scale that is logarithmic in the distance from the centre.
+    centre, width = (core.loc, core.scale) if isinstance(core, dist.StudentT) else (0.0, 1e-40)
 
     def halve(_: Any, bracket: Any) -> Any:
         middle = (bracket[0] + bracket[1]) / 2
         below = d.cdf(centre + width * jnp.sinh(middle)) < u
         return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
 
-    bracket = tuple(jnp.clip(jnp.arcsinh((end - centre) / width), -150.0, 150.0) for end in ends)
+    ends = (jnp.full_like(u, jnp.arcsinh((end - centre) / width)) for end in supports.ends(d.support))
+    bracket = tuple(jnp.clip(end, -150.0, 150.0) for end in ends)
     return centre + width * jnp.sinh(sum(jax.lax.fori_loop(0, 32, halve, bracket)) / 2)

@@ -114,7 +114,7 @@ class Image(Law):
         _, safe_source, safe_log_slope = self._pull_back(bijection, safe)
         rows = jnp.expand_dims(inside, range(1, source.ndim))
         source = graft(jnp.where(rows, source, 0.0), jnp.where(rows, safe_source, 0.0))
-        log_slope = graft(log_slope, jnp.where(inside, safe_log_slope, 0.0))
+        log_slope = graft(log_slope, jnp.where(inside[:, None], safe_log_slope, 0.0))
 
         if not self.elementwise:
             (base_kind,) = self.base.traits.kinds
@@ -152,7 +152,7 @@ class Image(Law):
     def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, kind = self.base.draw(uniforms, key)
         y = unbox(self.bijection)(x)
-        return (y, kind) if self.elementwise else self._tagged(y)
+        return y, kind if self.elementwise else self._tagged(y.real)[1]
 
     def valid(self) -> jax.Array:
         transform = unbox(self.bijection)

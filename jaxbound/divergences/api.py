@@ -136,14 +136,6 @@ def kernel_dtype(event_shape: tuple[int, ...], options: Options) -> str:
     return options.dtype if sampled else "float64"
 
 
-def group_size(laws: list[Law], options: Options) -> int:
-    """How many members of a batch to work on together, so that memory stays flat."""
-    traits = laws[0].traits
-    if options.method in ("qmc", "mc") or traits.event_shape:
-        return 2**21 // ((options.budget or 2**15) * math.prod(traits.event_shape))
-    return 256
-
-
 def raise_if_invalid(status: Any, boxes: dict[str, Any]) -> None:
     """Turns a concrete `INVALID_PARAMETERS` into an error that names the argument."""
     if is_concrete(status) and np.any(np.asarray(status) & int(Status.INVALID_PARAMETERS)):
@@ -227,26 +219,8 @@ def _compiled(
             extra = jnp.broadcast_to(jnp.asarray(rule(*unbox(list(boxes.values()))), float), shape)
         else:
             extra = key if key is None or shape == () else jax.random.split(key, shape)
-        return map_members(
-            member, list(batches.values()), extra, group=_group(batches, extra, member, options)
-        )
+        laws = methods.strip([batch.law for batch in batches.values()], shared)
+        group = 2**22 // (1 if rule else methods.points_held(integrand, laws, options))
+        return map_members(member, list(batches.values()), extra, group=group)
 
     return in_float64(run, boxes, key)
-
-
-def _group(batches: dict[str, Batch], extra: Any, member: Any, options: Options) -> int:
-    """A closed form takes the whole batch at once. Other methods take it in groups."""
-    if all(batch.shape == () for batch in batches.values()):
-        return 1
-
-    def first(batches: list[Batch], extra: Any) -> Estimate:
-        laws = [jax.tree.map(lambda a, b=b: a[(0,) * len(b.shape)], b.law) for b in batches]
-        return member(*laws, None if extra is None else extra.ravel()[0])
-
-    out = jax.eval_shape(first, list(batches.values()), extra)
-    laws = [batch.law for batch in batches.values()]
-    if out.method in ("qmc", "mc"):
-        return group_size(laws, options._replace(method="qmc"))
-    listed = max(law.traits.atoms or 0 for law in laws)
-    looped = out.method == "quadrature" or any(law.traits.lattice for law in laws)
-    return 256 if looped else 2**22 // max(listed, 1)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import digamma, gammaln, ndtr
+from jax.scipy.special import gammaln, ndtr
 
 from jaxbound.core import choose
 from jaxbound.core.gradients import safe_log, safe_sqrt
@@ -54,20 +54,19 @@ def register_closed_form(divergence: str, p_type: type, q_type: type) -> Callabl
     return register
 
 
-def closed_form(integrand: Integrand, *laws: Law) -> jax.Array | None:
-    """The value by a built-in formula, if there is one for these laws."""
-    for read, formula in _FORMULAS:
-        params = [read(law) for law in laws]
-        if (
-            all(p is not None for p in params)
-            and (value := formula(integrand, *params)) is not None
-        ):
-            return value
+def closed_form(integrand: Integrand, laws: list[Law]) -> Callable[..., jax.Array] | None:
+    """The built-in formula `(integrand, *laws) -> value` for these families, if there is one."""
+    families = set(map(_family, laws))
+    for members, integrands, formula in _FORMULAS:
+        if families <= members and integrand in integrands:
+            return formula
     return None
 
 
-def _family(law: Law, *names: str) -> Any:
-    return law.dist if isinstance(law, Family) and builtin_name(law.dist) in names else None
+def _family(law: Law) -> str:
+    if isinstance(law, Product):
+        return f"Independent {_family(law.factors)}"
+    return builtin_name(law.dist) if isinstance(law, Family) else type(law).__name__
 
 
 def _tables(integrand: Integrand, *tables: Table) -> jax.Array:
@@ -83,7 +82,8 @@ def _tables(integrand: Integrand, *tables: Table) -> jax.Array:
     return integrand.pointwise(logs, jnp.zeros(size)).sum()
 
 
-def _normal(integrand: Integrand, p: Any, q: Any = None) -> jax.Array:
+def _normal(integrand: Integrand, *laws: Family) -> jax.Array:
+    p, q = laws[0].dist, laws[-1].dist
     if integrand is ENTROPY:
         return jnp.log(1.0 * p.scale) + (1 + math.log(2 * math.pi)) / 2
     # In the units of q: p = N(gap, ratio) and q = N(0, 1).
@@ -106,19 +106,19 @@ def _normal(integrand: Integrand, p: Any, q: Any = None) -> jax.Array:
     return jnp.where(same, 0, jnp.abs(differences[0] - differences[1]))
 
 
-def _read_gaussian(law: Law) -> tuple[jax.Array, jax.Array] | None:
-    if isinstance(law, Product) and (d := _family(law.factors, "Normal")):
-        return 1.0 * d.loc, jnp.diag(1.0 * d.scale)
-    d = _family(law, "MultivariateNormal", "LowRankMultivariateNormal")
-    return d and (jnp.broadcast_to(1.0 * d.loc, d.event_shape), 1.0 * d.scale_tril)
+def _loc_and_factor(law: Any) -> tuple[jax.Array, jax.Array]:
+    if isinstance(law, Product):
+        return _loc_and_factor(law.factors)
+    d = law.dist
+    factor = d.scale_tril if d.event_shape else jnp.diag(d.scale)
+    return jnp.broadcast_to(1.0 * d.loc, len(factor)), 1.0 * factor
 
 
-def _gaussian(integrand: Integrand, p: Any, q: Any = None) -> jax.Array | None:
+def _gaussian(integrand: Integrand, *laws: Law) -> jax.Array:
+    p, q = _loc_and_factor(laws[0]), _loc_and_factor(laws[-1])
     dims = len(p[0])
     if integrand is ENTROPY:
         return jnp.log(jnp.diag(p[1])).sum() + dims * (1 + math.log(2 * math.pi)) / 2
-    if integrand is TV:
-        return None
     gap, ratio = (solve_triangular(q[1], a, lower=True) for a in (p[0] - q[0], jnp.tril(p[1])))
     log_ratio = jnp.log(jnp.diag(ratio)).sum()
     if integrand is KL:
@@ -128,58 +128,51 @@ def _gaussian(integrand: Integrand, p: Any, q: Any = None) -> jax.Array | None:
     return -jnp.expm1(log_ratio / 2 - jnp.log(jnp.diag(middle)).sum() - distance / 8)
 
 
-def _read_gamma(law: Law) -> jax.Array | None:
-    d = _family(law, "Gamma", "Exponential")
-    return d and jnp.array([getattr(d, "concentration", 1), d.rate], float)
+def _gamma(integrand: Integrand, *laws: Family) -> jax.Array:
+    def log_normaliser(params: jax.Array) -> jax.Array:
+        return gammaln(params[0]) - params[0] * jnp.log(params[1])
+
+    params = [[getattr(law.dist, "concentration", 1), law.dist.rate] for law in laws]
+    return _exponential_family(integrand, log_normaliser, jnp.array(params, float), [1.0, 0.0])
 
 
-def _read_dirichlet(law: Law) -> jax.Array | None:
-    if d := _family(law, "Beta"):
-        return jnp.array([d.concentration1, d.concentration0], float)
-    d = _family(law, "Dirichlet")
-    return d and 1.0 * d.concentration
+def _dirichlet(integrand: Integrand, *laws: Family) -> jax.Array:
+    def log_normaliser(params: jax.Array) -> jax.Array:
+        return gammaln(params).sum() - gammaln(params.sum())
+
+    params = [getattr(law.dist, "_dirichlet", law.dist).concentration for law in laws]
+    return _exponential_family(integrand, log_normaliser, jnp.array(params, float), 1.0)
 
 
 def _exponential_family(
-    log_normaliser: Callable[[jax.Array], jax.Array], entropy: Callable[[jax.Array], jax.Array]
-) -> Callable[..., jax.Array | None]:
-    """KL is the Bregman divergence of the log normaliser, and log(1 - H²) is its Jensen gap."""
+    integrand: Integrand, log_normaliser: Callable[..., jax.Array], params: jax.Array, flat: Any
+) -> jax.Array:
+    """KL is the Bregman divergence of the log normaliser, and log(1 - H²) is its Jensen gap.
 
-    def formula(integrand: Integrand, p: jax.Array, q: Any = None) -> jax.Array | None:
-        if integrand is KL:
-            at_p, slope = jax.jvp(log_normaliser, (p,), (q - p,))
-            return log_normaliser(q) - at_p - slope
-        if integrand is SQUARED_HELLINGER:
-            ends = (log_normaliser(p) + log_normaliser(q)) / 2
-            return -jnp.expm1(log_normaliser((p + q) / 2) - ends)
-        return log_normaliser(p) + entropy(p) if integrand is ENTROPY else None
-
-    return formula
-
-
-_gamma = _exponential_family(
-    lambda p: gammaln(p[0]) - p[0] * jnp.log(p[1]),
-    lambda p: p[0] - (p[0] - 1) * (digamma(p[0]) - jnp.log(p[1])),
-)
-_dirichlet = _exponential_family(
-    lambda p: gammaln(p).sum() - gammaln(p.sum()),
-    lambda p: -((p - 1) * (digamma(p) - digamma(p.sum()))).sum(),
-)
-
-
-def _poisson(integrand: Integrand, p: Any, q: Any = None) -> jax.Array | None:
-    if integrand is KL:
-        return KL.pointwise(safe_log(jnp.array([p.rate, q.rate], float)), jnp.zeros(()))
+    The parameters `flat` give a constant density, and the entropy is a Bregman divergence to that.
+    """
+    p, q = params[0], params[-1]
     if integrand is SQUARED_HELLINGER:
-        return -jnp.expm1(-((safe_sqrt(1.0 * p.rate) - safe_sqrt(1.0 * q.rate)) ** 2) / 2)
-    return None
+        ends = (log_normaliser(p) + log_normaliser(q)) / 2
+        return -jnp.expm1(log_normaliser((p + q) / 2) - ends)
+    goal = q if integrand is KL else jnp.asarray(flat)
+    at_p, slope = jax.jvp(log_normaliser, (p,), (goal - p,))
+    return log_normaliser(q) - at_p - slope if integrand is KL else at_p + slope
 
 
-_FORMULAS: list[tuple[Callable[[Law], Any], Callable[..., jax.Array | None]]] = [
-    (lambda law: law if isinstance(law, Table) else None, _tables),
-    (lambda law: _family(law, "Normal"), _normal),
-    (_read_gaussian, _gaussian),
-    (_read_gamma, _gamma),
-    (_read_dirichlet, _dirichlet),
-    (lambda law: _family(law, "Poisson"), _poisson),
+def _poisson(integrand: Integrand, *laws: Family) -> jax.Array:
+    rates = jnp.array([law.dist.rate for law in laws], float)
+    if integrand is KL:
+        return KL.pointwise(safe_log(rates), jnp.zeros(()))
+    return -jnp.expm1(-(jnp.diff(safe_sqrt(rates))[0] ** 2) / 2)
+
+
+_SMOOTH = (KL, SQUARED_HELLINGER, ENTROPY)
+_FORMULAS: list[tuple[set[str], tuple[Integrand, ...], Callable[..., jax.Array]]] = [
+    ({"Table"}, (TV, *_SMOOTH), _tables),
+    ({"Normal"}, (TV, *_SMOOTH), _normal),
+    ({"MultivariateNormal", "LowRankMultivariateNormal", "Independent Normal"}, _SMOOTH, _gaussian),
+    ({"Gamma", "Exponential"}, _SMOOTH, _gamma),
+    ({"Beta", "Dirichlet"}, _SMOOTH, _dirichlet),
+    ({"Poisson"}, (KL, SQUARED_HELLINGER), _poisson),
 ]

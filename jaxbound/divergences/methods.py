@@ -55,32 +55,64 @@ class Options(NamedTuple):
     dtype: str
 
 
-def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) -> Estimate:
-    """The integrand's functional of one law or two."""
-    laws = strip(laws)
+def route(integrand: Integrand, laws: list[Any], method: str) -> str:
+    """How to compute it: "singular", "factors", "formula", "sum", "quadrature", "qmc" or "mc"."""
     for law in laws:
         if law.traits.refusal:
             raise ValueError(f"This distribution has no usable density: {law.traits.refusal}.")
     if not frozenset.intersection(*(law.traits.kinds for law in laws)):
-        return exact(integrand, jnp.array(integrand.high))  # They are mutually singular.
-    method = options.method
-    if method not in ("qmc", "mc"):
-        products = all(isinstance(law, Product) for law in laws)
-        if products and (integrand is not TV or laws[0].traits.event_shape[0] == 1):
+        return "singular"
+    if method in ("qmc", "mc"):
+        return method
+    products = all(isinstance(law, Product) for law in laws)
+    if products and (integrand is not TV or laws[0].traits.event_shape[0] == 1):
+        return "factors"
+    if method != "quadrature" and closed_form(integrand, laws):
+        return "formula"
+    if deterministic.is_solvable(laws):
+        if deterministic.is_discrete(laws):
+            return "sum"
+        if method != "exact":
+            return "quadrature"
+    if method != "auto":
+        needs = "a closed form or a discrete support" if method == "exact" else "one dimension"
+        raise ValueError(f'method="{method}" needs {needs} here. Use "auto" or "qmc".')
+    return "qmc"
+
+
+def points_held(integrand: Integrand, laws: list[Any], options: Options) -> int:
+    """Roughly how many numbers one call works on at once, which decides how to group a batch."""
+    laws = strip(laws)
+    traits = [law.traits for law in laws]
+    size = math.prod(traits[0].event_shape)
+    match route(integrand, laws, options.method):
+        case "factors":
+            factors = [law.factors for law in laws]
+            return traits[0].event_shape[0] * points_held(integrand, factors, options)
+        case "qmc" | "mc":
+            return size * (options.budget or 2**15)
+        case "sum" | "quadrature":
+            return 2**14 + size * sum(trait.atoms for trait in traits)
+    return 1
+
+
+def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) -> Estimate:
+    """The integrand's functional of one law or two."""
+    laws = strip(laws)
+    match way := route(integrand, laws, options.method):
+        case "singular":
+            return exact(integrand, jnp.array(integrand.high))
+        case "factors":
             return _by_factors(integrand, laws, key, options)
-        if method != "quadrature" and (value := closed_form(integrand, *laws)) is not None:
-            return exact(integrand, value)
-        discrete = deterministic.is_discrete(laws)
-        if deterministic.is_solvable(laws) and (discrete or method != "exact"):
+        case "formula" if formula := closed_form(integrand, laws):
+            return exact(integrand, formula(integrand, *laws))
+        case "sum" | "quadrature":
             sums, converged = deterministic.solve(_problem(integrand, laws), *options[1:])
             found = sums.values[0], sums.masses, sums.errors[0], converged
-            return _finish(integrand, laws, "exact" if discrete else "quadrature", *found)
-        if method != "auto":
-            needs = "a closed form or a discrete support" if method == "exact" else "one dimension"
-            raise ValueError(f'method="{method}" needs {needs} here. Use "auto" or "qmc".')
-    key = need_key(key, f"estimate {integrand.name} by sampling, as these distributions require")
-    found = sampling.average(integrand, laws, key, options.budget, method != "mc")
-    return _finish(integrand, laws, "mc" if method == "mc" else "qmc", *found)
+            return _finish(integrand, laws, "exact" if way == "sum" else way, *found)
+    key = need_key(key, f"estimate {integrand.name} by sampling")
+    found = sampling.average(integrand, laws, key, options.budget, way == "qmc")
+    return _finish(integrand, laws, way, *found)
 
 
 def strip(laws: list[Law], shared: int = 0) -> list[Law]:

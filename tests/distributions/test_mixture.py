@@ -1,0 +1,189 @@
+"""`Mixture` against float64 NumPy and SciPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as D
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy import special, stats
+
+import jaxbound as jb
+from jaxbound.distributions import kernels
+
+KEY = jax.random.key(0)
+K, N = 40, 300
+
+
+def components(family, loc, scale):
+    dims = loc.shape[1]
+    tril = scale[:, :, None] * np.tril(0.5 + 0.5 * np.eye(dims, dtype="f"))
+    return {
+        "normal": lambda: D.Normal(loc, scale).to_event(1),
+        "full": lambda: D.MultivariateNormal(loc, scale_tril=tril),
+        "student": lambda: D.StudentT(4.0, loc, scale).to_event(1),
+        "full student": lambda: D.MultivariateStudentT(4.0, loc, tril),
+        "logistic": lambda: D.Logistic(loc, scale).to_event(1),
+    }[family]()
+
+
+FORMS = [("normal", 1), ("student", 1), ("normal", 8), ("full", 3), ("student", 3)]
+FORMS += [("full student", 3), ("logistic", 2)]
+
+
+@pytest.mark.parametrize(
+    ("family", "dims", "device"), [(*form, "cpu") for form in FORMS] + [("normal", 8, "accelerator")]
+)
+def test_values_and_gradients_keep_float64_accuracy(family, dims, device, monkeypatch, request):
+    # Small blocks, so that the blocked path runs.
+    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS[device]._replace(block=2**12))
+    if device != "cpu":
+        jax.clear_caches()
+        request.addfinalizer(jax.clear_caches)
+
+    def with_gradient(log_prob):
+        def both(*args):
+            out, pullback = jax.vjp(log_prob, *args)
+            return out, pullback(jnp.cos(jnp.arange(N, dtype=out.dtype)))
+
+        return jax.jit(both)
+
+    @with_gradient
+    def ours(weights, loc, scale, x):
+        return jb.Mixture(components(family, loc, scale), weights).log_prob(x)
+
+    @with_gradient
+    def plain(weights, loc, scale, x):
+        logs = components(family, loc, scale).log_prob(x[:, None])
+        return jax.nn.logsumexp(logs + jnp.log(weights / weights.sum()), 1)
+
+    rng = np.random.default_rng(0)
+    for spread, offset in [(1, 0), (3, 0), (1, 1e4), (100, 0), (1e4, 0), (1e7, 0)]:
+        loc = np.float32(offset + spread * rng.normal(size=(K, dims)))
+        scale, chosen = np.float32(rng.uniform(0.5, 2, (K, dims))), rng.integers(K, size=N)
+        x = loc[chosen] + rng.normal(size=(N, dims)) * np.where(np.arange(N) < 10, 30, 1)[:, None]
+        args = (np.float32(rng.uniform(0.1, 1, K)), loc, scale, np.float32(x))
+        out, gradients = ours(*args)
+        with jax.enable_x64(True):
+            expected, references = jax.tree.map(np.asarray, plain(*map(np.float64, args)))
+        np.testing.assert_allclose(out, expected, atol=3e-4, rtol=1e-6)
+        for found, reference in zip(gradients, references, strict=True):
+            assert np.linalg.norm(found - reference) < 1e-3 * np.linalg.norm(reference)
+
+
+@pytest.mark.parametrize("dims", [1, 8])
+def test_scratch_memory_is_linear(dims):
+    def loss(loc, scale, x):
+        return jb.Mixture(D.Normal(loc, scale).to_event(1)).log_prob(x).sum()
+
+    params, x = (jax.ShapeDtypeStruct((n, dims), np.float32) for n in (10**4, 10**6))
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(params, params, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200 * 2**20
+
+
+def test_components_are_masked_outside_their_supports():
+    def log_prob(high, x):
+        parts = [D.Uniform(0.0, high), D.Gamma(2.0, 1.0), D.Uniform(-1.0, 1.0)]
+        return jb.Mixture(parts, [1, 2, 5]).log_prob(x)
+
+    x = np.array([-3, -0.5, 0.5, 1.5, 5, np.nan])
+    density = stats.uniform(0, 2).pdf(x) + 2 * stats.gamma(2).pdf(x) + 5 * stats.uniform(-1, 2).pdf(x)
+    np.testing.assert_allclose(np.exp(jax.jit(log_prob)(2.0, x)), density / 8, rtol=1e-6)
+    slope = jax.grad(lambda high: log_prob(high, x[1:5]).sum())(2.0)
+    assert slope == approx(-(0.25 / density[2:4]).sum(), rel=1e-5)
+
+
+def test_a_weight_of_zero_keeps_its_derivative():
+    def log_prob(weights, loc, x):
+        return jb.Mixture(D.Normal(loc, 1.0), weights).log_prob(x)
+
+    gradient = jax.grad(log_prob, (0, 1, 2))(jnp.array([1.0, 0.0]), jnp.array([0.0, 1.0]), 1.0)
+    assert np.hstack(gradient) == approx([0, np.exp(0.5) - 1, 1, 0, -1], abs=1e-6)
+
+
+def test_categorical_components():
+    probs = np.array([[0.5, 0.5, 0], [0.1, 0.9, 0]])
+    mixture = jb.Mixture(D.Categorical(probs), pd.Series([3, 1]))
+    assert np.exp(mixture.log_prob([-1, 0, 1, 2, 3])) == approx([0, 0.4, 0.6, 0, 0])
+    draws = mixture.sample(KEY, (4000,))
+    assert draws.dtype == np.int32
+    assert draws.mean() == approx(0.6, abs=0.03)
+
+
+def test_batch_axes_and_weights_that_vary_along_them():
+    rng = np.random.default_rng(0)
+    loc, weights, x = rng.normal(size=(4, 3)), rng.dirichlet(np.ones(4), 3).T, rng.normal(size=(5, 1))
+    mixture = jb.Mixture(D.Normal(loc, 2.0), weights)
+    assert mixture.batch_shape == (3,)
+    each = stats.norm(loc, 2)
+    assert np.exp(mixture.log_prob(x)) == approx((weights * each.pdf(x[:, None])).sum(1), rel=1e-5)
+    assert np.asarray(mixture.cdf(x)) == approx((weights * each.cdf(x[:, None])).sum(1), rel=1e-5)
+    mean = (weights * loc).sum(0)
+    assert mixture.mean == approx(mean, rel=1e-5)
+    assert mixture.variance == approx((weights * (4 + (loc - mean) ** 2)).sum(0), rel=1e-5)
+    assert mixture.sample(KEY, (2, 5)).shape == (2, 5, 3)
+
+
+def test_draws_follow_the_density():
+    parts = [D.Gamma(0.3, 2.0), D.StudentT(3.0, -2.0), D.Beta(2.0, 0.5), D.Weibull(2.0, 3.0)]
+    parts.append(D.TruncatedDistribution(D.StudentT(3.0), low=1.0))
+    scipy_parts = [stats.gamma(0.3, scale=0.5), stats.t(3, -2), stats.beta(2, 0.5)]
+    scipy_parts.append(stats.weibull_min(3, scale=2))
+
+    def cdf(x):
+        truncated = np.maximum(1 - stats.t(3).sf(x) / stats.t(3).sf(1), 0)
+        return (sum(d.cdf(x) for d in scipy_parts) + truncated) / 5
+
+    assert stats.kstest(np.asarray(jb.Mixture(parts).sample(KEY, (20_000,))), cdf).pvalue > 0.01
+
+
+def test_it_is_a_numpyro_distribution():
+    mixture = jb.Mixture(D.Normal(jnp.array([-1.0, 1.0]), 1.0))
+    x = np.array([0.0, 2.0])
+
+    def model():
+        with numpyro.plate("rows", 2):
+            numpyro.sample("x", mixture, obs=x)
+
+    expected = special.logsumexp(stats.norm([[-1], [1]]).logpdf(x), 0, 0.5)
+    assert numpyro.infer.util.log_density(model, (), {}, {})[0] == approx(expected.sum())
+    assert jax.jit(lambda d: d.log_prob(x))(mixture) == approx(expected)
+    assert mixture.support is D.constraints.real
+
+
+def test_predictive_mixes_over_draws():
+    draws = pd.DataFrame({"mean": [0, 1, 5], "sd": [1.0, 2.0, 1.0]})
+    p = jb.predictive(lambda d: D.Normal(d["mean"], d["sd"]).expand([2]), draws)
+    assert p.batch_shape == (2,)
+    assert np.exp(p.log_prob(0.5)) == approx([stats.norm(draws["mean"], draws.sd).pdf(0.5).mean()] * 2)
+    with pytest.raises(ValueError, match="leading axis"):
+        jb.predictive(lambda d: D.Normal(d["a"]), {"a": np.zeros(2), "b": np.zeros(3)})
+
+
+@pytest.mark.parametrize(
+    ("parts", "weights", "cause"),
+    [
+        (D.Normal(np.zeros(2)), [1, -1], "weights must be finite and non-negative"),
+        (D.Normal(np.zeros(2)), [0, 0], "all be zero"),
+        (D.Normal(np.zeros(2)), [1, np.nan], "weights"),
+        (D.Normal(np.zeros(2)), [1, 1, 1], "each of the 2 components"),
+        (D.Normal(np.array([0, np.nan]), validate_args=False), None, r"components\[1\]"),
+        (D.Normal(), None, "leading batch axis"),
+        (D.Normal(np.zeros(0)), None, "at least one"),
+        ([], None, "empty"),
+        ([D.Normal(), D.Dirichlet(np.ones(2))], None, "event shape"),
+    ],
+)
+def test_bad_input_names_its_cause(parts, weights, cause):
+    with pytest.raises(ValueError, match=cause):
+        jb.Mixture(parts, weights)
+
+
+def test_traced_bad_weights_give_nan():
+    def log_prob(weights):
+        return jb.Mixture(D.Normal(jnp.arange(2.0)), weights).log_prob(0.0)
+
+    values, gradients = jax.vmap(jax.value_and_grad(log_prob))(jnp.array([[1.0, 1], [-1, -1], [0, 0]]))
+    assert np.isnan(values).tolist() == np.isnan(gradients).all(1).tolist() == [False, True, True]

@@ -1,0 +1,179 @@
+"""Standard errors, inequalities, entropy, registered rules, bad input and compilation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as D
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import stats
+
+import jaxbound as jb
+
+KEY = jax.random.key(0)
+
+
+def shifted_normals(dims, distance):
+    p, q = (D.Normal(jnp.full(dims, m / dims**0.5)).to_event(1) for m in (0.0, distance))
+    return p, q, [2 * stats.norm.cdf(distance / 2) - 1, distance**2 / 2]
+
+
+@pytest.mark.parametrize("method", ["qmc", "mc"])
+@pytest.mark.parametrize("dims", [1, 12])
+def test_two_standard_errors_cover(dims, method):
+    @jax.jit
+    def estimates(p, q):
+        def one(key):
+            return [f(p, q, key=key, method=method, num_samples=1024) for f in (jb.tv, jb.kl)]
+
+        return jax.vmap(one)(jax.random.split(KEY, 200))
+
+    for distance in (0.1, 1.0, 7.0):
+        p, q, truths = shifted_normals(dims, distance)
+        for estimate, truth in zip(estimates(p, q), truths, strict=True):
+            assert np.mean(np.abs(estimate.value - truth) <= 2 * estimate.stderr) >= 0.9
+
+
+def test_sobol_points_beat_independent_ones():
+    p, q, _ = shifted_normals(4, 1.0)
+    qmc, mc = (jb.tv(p, q, key=KEY, method=m, num_samples=2**15).stderr for m in ("qmc", "mc"))
+    assert qmc < mc / 4
+
+
+def numbers(low, high):
+    return st.lists(st.floats(low, high), min_size=3, max_size=3).map(np.float32)
+
+
+mixtures = st.builds(
+    lambda loc, log_scale, weights: jb.Mixture(D.StudentT(5.0, loc, np.exp(log_scale)), weights),
+    numbers(-30, 30),
+    numbers(-5, 3),
+    numbers(0.01, 1),
+)
+
+
+@settings(max_examples=60)
+@given(mixtures, mixtures, mixtures)
+def test_range_symmetry_triangle_and_inequalities(p, q, r):
+    tv, h2, kl = (f(p, q) for f in (jb.tv, jb.squared_hellinger, jb.kl))
+    assert tv.status == h2.status == kl.status == 0
+    slack = 1e-5
+    assert 0 <= h2.value <= tv.value + slack
+    assert tv.value <= min(1, jb.pinsker(kl), jb.bretagnolle_huber(kl)) + slack
+    assert tv.value <= jb.hellinger_bounds(h2)[1] + slack
+    assert jb.tv(q, p).value == approx(tv.value, abs=slack)
+    assert jb.squared_hellinger(q, p).value == approx(h2.value, abs=slack)
+    assert tv.value <= jb.tv(p, r).value + jb.tv(r, q).value + slack
+    assert jb.tv(p, p).value == 0
+
+
+@given(numbers(0, 1), numbers(0.01, 1))
+def test_reverse_pinsker(p, q):
+    p, q = (p + 1e-3) / (p + 1e-3).sum(), q / q.sum()
+    assert stats.entropy(p, q) <= jb.reverse_pinsker(np.abs(p - q).sum() / 2, q.min()) + 1e-6
+
+
+def test_conversions_match_their_formulas():
+    assert jb.pinsker([0, 0.5, np.inf]) == approx([0, 0.5, np.inf])
+    assert jb.bretagnolle_huber(np.log(4 / 3)) == approx(0.5)
+    assert jb.reverse_pinsker(0.5, 0.25) == approx(np.log(3))
+    assert jb.hellinger_bounds(0.2) == approx((0.2, 0.6))
+    with pytest.raises(ValueError, match="kl must be non-negative"):
+        jb.pinsker(-1)
+
+
+@pytest.mark.parametrize(
+    ("p", "reference"),
+    [
+        (D.Normal(1.0, 3.0), stats.norm(1, 3)),
+        (D.Gamma(0.4, 2.0), stats.gamma(0.4, scale=0.5)),
+        (D.Dirichlet(np.array([0.5, 2, 3])), stats.dirichlet([0.5, 2, 3])),
+        (D.MultivariateNormal(np.zeros(2), np.eye(2) + 1), stats.multivariate_normal(cov=np.eye(2) + 1)),
+        (D.Bernoulli(0.2), stats.bernoulli(0.2)),
+        (D.Poisson(40.0), stats.poisson(40)),
+        (D.LogNormal(1.0, 2.0), stats.lognorm(2, scale=np.e)),
+        (D.MultivariateStudentT(4.0, np.zeros(2), np.eye(2)), stats.multivariate_t([0, 0], df=4)),
+    ],
+    ids=lambda d: type(d).__name__,
+)
+def test_entropy(p, reference):
+    estimate = jb.entropy(p, key=KEY)
+    assert estimate.status == 0
+    assert abs(estimate.value - reference.entropy()) < 4 * estimate.stderr + 1e-6
+
+
+def test_cross_entropy():
+    expected = np.log(2 * np.pi * 4) / 2 + (1 + 1) / 8
+    assert jb.cross_entropy(D.Normal(1.0, 1.0), D.Normal(0.0, 2.0)).value == approx(expected)
+
+
+def test_registered_rule():
+    class Shifted(D.Logistic):
+        pass
+
+    p, q = Shifted(np.array([1.0, 2.0])), D.Logistic()
+    before = jb.tv(p, q)
+    jb.register_closed_form("tv", Shifted, D.Logistic)(lambda p, q: jnp.tanh(abs(p.loc - q.loc) / 4))
+    for after in (jb.tv(p, q), jb.tv(q, p)):
+        assert (before.method, after.method) == ("quadrature", "exact")
+        assert after.value == approx(before.value, abs=1e-5)
+
+
+def vector(size):
+    return D.Normal(np.zeros(size)).to_event(1)
+
+
+@pytest.mark.parametrize(
+    ("p", "q", "options", "cause"),
+    [
+        (vector(1), vector(3), {}, r"\(1,\).*\(3,\)"),
+        (D.Normal(np.zeros(2)), D.Normal(np.zeros(3)), {}, r"p has \(2,\) and q has \(3,\)"),
+        (vector(2), vector(2), {}, "key is needed"),
+        (vector(2), vector(2), {"key": 0}, "random key"),
+        (vector(2), vector(2), {"method": "quadrature"}, "one dimension"),
+        (D.Normal(), D.Cauchy(), {"method": "exact"}, "closed form"),
+        (D.Normal(), D.Normal(), {"method": "grid"}, "method must be one of"),
+        (D.Normal(), D.Normal(), {"num_samples": 0}, "num_samples"),
+        (D.Normal(), D.Normal(), {"num_samples": 10**12}, "num_samples"),
+        (D.Normal(), D.Normal(np.nan, validate_args=False), {}, "q has a parameter"),
+        (D.Normal(0.0, -1.0, validate_args=False), D.Normal(), {}, "p has a parameter"),
+    ],
+)
+def test_bad_input_names_its_cause(p, q, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        jb.tv(p, q, **options)
+
+
+@pytest.mark.parametrize("method", ["exact", "quadrature", "mc"])
+def test_traced_bad_values_spoil_only_their_own_entry(method):
+    def kl(scale):
+        estimate = jb.kl(D.Normal(0.0, scale), D.Normal(), method=method, key=KEY, num_samples=2048)
+        return estimate.value.sum(), estimate
+
+    gradient, estimate = jax.jit(jax.grad(kl, has_aux=True))(jnp.array([0.5, -1.0, jnp.nan]))
+    assert np.isnan(estimate.value).tolist() == np.isnan(gradient).tolist() == [False, True, True]
+    assert estimate.status.tolist() == [0, *[jb.Status.INVALID_PARAMETERS] * 2]
+    assert "out-of-range" in str(estimate)
+
+
+def test_new_numbers_do_not_compile_again():
+    traces = []
+
+    class Counted(D.Normal):
+        def log_prob(self, x):
+            traces.append(1)
+            return super().log_prob(x)
+
+    jb.tv(Counted(0.0, 1.0), D.Cauchy(0.0, 1.0))
+    first = len(traces)
+    jb.tv(Counted(2.0, 3.0), D.Cauchy(1.0, 2.0))
+    assert len(traces) == first > 0
+
+
+def test_float64_when_jax_has_it_on():
+    with jax.enable_x64(True):
+        estimate = jb.tv(D.Logistic(1.0), D.Logistic())
+    assert estimate.value.dtype == np.float64
+    assert float(estimate) == approx(np.tanh(0.25), abs=1e-9)
