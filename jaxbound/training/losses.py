@@ -1,0 +1,152 @@
+"""The epistemic margin as a loss, for any training loop."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from jaxbound.core import UNIT, Rule, Status, as_floats, need_key, poison, result, whole_number
+from jaxbound.distributions.boxes import box_distribution
+from jaxbound.divergences.api import options_for
+from jaxbound.epistemic import Tasks, decompose
+from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.training.reference import Reference, reference_to
+
+TAIL_METHODS = ("quantile", "cvar")
+
+
+def margin_loss(
+    predictor: Distribution,
+    source: Tasks,
+    target: Tasks | None = None,
+    *,
+    delta: Any = 0.1,
+    method: str = "cantelli",
+    best: Distribution | None = None,
+    key: jax.Array | None = None,
+    num_samples: int | None = None,
+) -> jax.Array:
+    """The margin α + B + C + D as a scalar loss, differentiable in every argument.
+
+    It equals `decompose(predictor, source, target, best=best).margin(delta, method)`. Only C
+    depends on the predictor, so the loss pulls it toward `best`, or else the source barycenter.
+
+    Pass all the tasks: the distance to a minibatch's barycenter is biased. Far from the tasks the
+    gradient of TV is zero. `prepare_margin` solves both, and is faster when the tasks are fixed.
+
+    Args:
+        predictor: The model's distribution. It is binned if the tasks are histograms. Its batch
+            axes are the tasks' covariate points.
+        source: The tasks that it learns from.
+        target: Other tasks, whose shift and spread enter the margin.
+        delta: The probability that a new task's error exceeds the margin.
+        method: "cantelli", "markov" or "published" give the margin above. "cvar" and "quantile"
+            train on the tail of the errors, which chases outliers and small histograms' noise.
+            They read the errors on `target`, which is then no longer held out.
+        best: The best approximation, as in `decompose`.
+        key: A random key. Only multivariate distributions need one.
+        num_samples: The whole budget of points.
+    """
+    delta = as_floats("delta", delta, ndim=0)
+    terms = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
+    return terms.margin(delta, method)
+
+
+@result
+class PreparedMargin:
+    """The margin as a function of the predictor alone, from `prepare_margin`. It is a pytree.
+
+    Attributes:
+        offset: α + B + D, the part of the margin that the predictor cannot change.
+        reference: The best approximation or the source barycenter, evaluated on fixed points.
+    """
+
+    offset: jax.Array
+    reference: Reference
+
+    def __call__(
+        self,
+        predictor: Distribution,
+        *,
+        warm: Any = False,
+        points: Any = None,
+        task_batch: int | None = None,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        """The loss `offset + C`. Minibatches leave its value and its gradient unbiased.
+
+        Args:
+            predictor: The model's distribution, on `points` if they are given.
+            warm: True replaces C by log(1 + KL(reference‖predictor)), whose gradient survives
+                far away. Use it for the first steps: `warm=step < 200`. A number between 0 and 1
+                blends the two. It may be traced.
+            points: The indices of a minibatch, along the tasks' first covariate axis.
+            task_batch: Use only this many of the stored points, each from a random task. It saves
+                time for a costly predictor. Histograms are summed beforehand, and ignore it.
+            key: A new random key for each step, which `task_batch` needs.
+        """
+        warm = as_floats("warm", warm, ndim=0)
+        status = UNIT.check("warm", warm, Status.INVALID_SETTING)
+        reference = self.reference
+        if points is not None:
+            reference = reference.at(_indices(points, reference.shape))
+        if task_batch is not None:
+            count = whole_number("task_batch", task_batch)
+            reference = reference.thinned(count, need_key(key, "draw a minibatch of tasks"))
+        found = reference.compare(predictor)
+        return poison(self.offset + (1 - warm) * found.tv() + warm * found.warm_loss(), status)
+
+
+def prepare_margin(
+    source: Tasks,
+    target: Tasks | None = None,
+    *,
+    delta: Any = 0.1,
+    method: str = "cantelli",
+    best: Distribution | None = None,
+    key: jax.Array | None = None,
+    num_samples: int | None = None,
+) -> PreparedMargin:
+    """Does the work on the tasks once, and returns `margin_loss` as a function of the predictor.
+
+    A step then costs the same for any number of tasks. For histograms and categorical tasks the
+    loss is exact. Otherwise C is a mean over points that are drawn here, with `key`, so report
+    margins from `decompose`. Arguments are as in `margin_loss`, less the tail methods.
+
+    Example:
+        >>> tasks = jb.Tasks(dist.Normal(jnp.array([-1.0, 0.0, 1.0]), 1.0))
+        >>> margin = jb.prepare_margin(tasks, key=jax.random.key(0))
+        >>> slope = jax.grad(lambda mean: margin(dist.Normal(mean, 1.0)))(0.5)
+    """
+    if method in TAIL_METHODS:
+        raise ValueError(
+            f"method={method!r} needs every task's error at each step, so it cannot be prepared. "
+            "Use margin_loss."
+        )
+    centre = require_tasks("source", source).barycenter if best is None else best
+    offset = margin_loss(centre, source, target, delta=delta, method=method, best=best, key=key)
+    return PreparedMargin(offset, make_reference(source, target, best, key, num_samples))
+
+
+def make_reference(
+    source: Tasks, target: Tasks | None, best: Any, key: Any, num_samples: int | None
+) -> Reference:
+    """What C measures the distance to: `best`, or else the source barycenter."""
+    centre = box_distribution("best", source.barycenter if best is None else best)
+    key = None if key is None else need_key(key, "sample")
+    shape = tuple(source.barycenter.batch_shape)
+    edges = shared_edges(source, target)
+    return reference_to(centre, edges, key, shape, options_for("auto", num_samples))
+
+
+def _indices(points: Any, shape: tuple[int, ...]) -> Any:
+    points = points if isinstance(points, jax.Array) else np.asarray(points)
+    if points.ndim != 1 or points.size == 0 or not jnp.issubdtype(points.dtype, jnp.integer):
+        raise ValueError(f"points must be a one-dimensional array of indices, but got {points!r}.")
+    if shape:  # Traced indices that are out of range give NaN, through `jnp.take`.
+        rule = Rule(lambda i: (i >= 0) & (i < shape[0]), f"from 0 to {shape[0] - 1}")
+        rule.check("points", points, Status.INVALID_SETTING)
+    return points

@@ -1,0 +1,85 @@
+"""Carries users' models and functions through `jit`, whatever else their pytrees hold."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbound.core import FINITE, Status, is_concrete, result, static
+from jaxbound.core.staging import flatten
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+class _Skeleton:
+    """A pytree less its arrays. Its leaves need not be hashable."""
+
+    def __init__(self, structure: Any, leaves: list[Any]):
+        self.structure, self.leaves = structure, leaves
+
+    def __hash__(self) -> int:
+        return len(self.leaves)
+
+    def __eq__(self, other: Any) -> bool:
+        pairs = zip(self.leaves, other.leaves, strict=False)
+        return self.structure == other.structure and all(
+            a is b or (type(a) is type(b) and (a == b) is True) for a, b in pairs
+        )
+
+
+@result
+class Packed:
+    """A pytree with its arrays apart from the rest. Where a leaf is in neither, there is None."""
+
+    arrays: list[Any]
+    skeleton: _Skeleton = static()
+
+    def unpack(self, floats: list[Any] | None = None) -> Any:
+        """The pytree, with `floats` in the places that `split_parameters` took them from."""
+        supply = iter(floats or ())
+        leaves = [
+            array if array is not None else leaf if leaf is not None else next(supply)
+            for array, leaf in zip(self.arrays, self.skeleton.leaves, strict=True)
+        ]
+        return self.skeleton.structure.unflatten(leaves)
+
+
+def pack(tree: Any) -> Packed:
+    """Any pytree, or a function, as an argument of `jit`. New arrays cause no new compilation."""
+    return _pack(*flatten(tree))
+
+
+def _pack(leaves: list[Any], structure: Any) -> Packed:
+    arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
+    others = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+    return Packed(arrays, _Skeleton(structure, others))
+
+
+def split_parameters(params: Any) -> tuple[list[Any], Packed]:
+    """The leaves to train, as float arrays, and the rest, such as activation functions and keys."""
+    floats, rest = [], []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
+        if not _is_trained(path, leaf):
+            rest.append(leaf)
+            continue
+        if is_concrete(leaf):
+            FINITE.check(f"params{jax.tree_util.keystr(path)}", leaf, Status.INVALID_PARAMETERS)
+        is_float = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        floats.append(jnp.asarray(leaf, leaf.dtype if is_float else float))
+        rest.append(None)
+    if not any(leaf.size for leaf in floats):
+        raise ValueError(f"params holds no floating-point numbers to train: {params!r}.")
+    return floats, _pack(rest, jax.tree.structure(params))
+
+
+def _is_trained(path: Any, leaf: Any) -> bool:
+    """In a dict or a list, 0 means 0.0. In a module, an integer is a size or a counter."""
+    in_module = any(isinstance(step, jax.tree_util.GetAttrKey) for step in path)
+    if isinstance(leaf, bool) or not isinstance(leaf, (*_ARRAYS, int, float)):
+        return False
+    dtype = leaf.dtype if isinstance(leaf, _ARRAYS) else np.dtype(type(leaf))
+    return jnp.issubdtype(dtype, jnp.floating) or (
+        jnp.issubdtype(dtype, jnp.signedinteger) and not in_module
+    )
