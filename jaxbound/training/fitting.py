@@ -172,7 +172,12 @@ def fit(
 
 
 def best_approximation(
-    family: Callable[..., Distribution], params: Any, source: Tasks, *, key: jax.Array, **options: Any
+    family: Callable[..., Distribution],
+    params: Any,
+    source: Tasks,
+    *,
+    key: jax.Array,
+    **options: Any,
 ) -> Fit:
     """The member of a family that is closest in TV to the source barycenter.
 
@@ -206,7 +211,9 @@ def _plan(
     if steps is None:
         steps = 4000 if batch_size or task_batch else 1000
     steps = whole_number("steps", steps, most=MOST_STEPS // (3 * restarts + 3))
-    return Plan(optimizer, steps, bool(warm_start), restarts, batch_size, task_batch, bool(progress))
+    return Plan(
+        optimizer, steps, bool(warm_start), restarts, batch_size, task_batch, bool(progress)
+    )
 
 
 @jax.jit(static_argnums=5)

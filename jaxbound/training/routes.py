@@ -146,7 +146,7 @@ def _scattered(floats: Floats, key: jax.Array, start: jax.Array) -> Floats:
 def _scaled_adam(scales: Floats, rate: float, steps: int) -> Stepper:
     """Adam in the units of `scales`, with steps that fall to zero to average out the noise."""
     adam = optax.adam(lambda step: rate * (1 - step / steps) ** 2 / (1 + step / 200))
-    rescale = optax.stateless(lambda updates, _: list(map(jnp.multiply, updates, scales)))
+    rescale = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales))
     return optax_stepper(optax.chain(rescale, adam, rescale))
 
 
