@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import resource
 from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
@@ -64,8 +65,9 @@ def speed():
 
     columns = "jaxbound, ms", "NumPy grid, ms", "speed-up", "our width", "grid's"
     header("Importance-weighted betting interval, called eagerly", "rows", *columns)
-    for n in (10_000, 100_000):
+    for n, dtype in product((10_000, 100_000), ("float64", "float32")):
         rows = cases.simulate(np.random.default_rng(0), 1.0, n, 1)
+        rows = {name: values.astype(dtype) for name, values in rows.items()}
         calls = {
             "ours": partial(jb.target_risk, rows["losses"], rows["weights"], ratio_error=0),
             "grid": partial(grid_search, rows["losses"], rows["weights"]),
@@ -73,7 +75,7 @@ def speed():
         ours, grid = race(calls).values()
         risk, (lower, upper) = (call() for call in calls.values())
         widths = float(risk.upper - risk.lower), float(upper - lower)
-        row(f"{n:,}", ours * 1e3, grid * 1e3, grid / ours, *widths)
+        row(f"{n:,}, {dtype}", ours * 1e3, grid * 1e3, grid / ours, *widths)
 
 
 def calls():
@@ -147,14 +149,14 @@ def coverage(runs=1000):
 def real(splits=20):
     columns = "true", "unweighted", "weighted", "augmented", "splits that reject covariate shift"
     header(f"Real data, means of {splits} splits", "data", *columns)
-    for name, data in cases.real_data().items():
-        reports = [cases.assess(*data, seed) for seed in range(splits)]
+    for (name, data), model in product(cases.real_data().items(), ("linear", "auto")):
+        reports = [cases.assess(*data, seed, model=model) for seed in range(splits)]
         values = [
             (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
             for r in reports
         ]
         rejected = sum(bool(r.status & jb.Status.SHIFT_VIOLATED) for r in reports)
-        row(name, *np.mean(values, axis=0).tolist(), rejected)
+        row(f"{name}, {model}", *np.mean(values, axis=0).tolist(), rejected)
 
 
 def samples(n=4000, runs=20):

@@ -44,7 +44,7 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
 
     def gradient(beta: jax.Array) -> jax.Array:
         residuals = weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)
-        return jnp.append(dot(residuals, x), jnp.sum(residuals)) + penalty * beta
+        return _pull(x, residuals) + penalty * beta
 
     def solve(_: Any, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _newton(x, labels, weights, penalty, square, start)
@@ -64,7 +64,12 @@ def _logits(x: jax.Array, beta: jax.Array) -> jax.Array:
 
 
 def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
-    """Σ residual · (x, 1), block by block: one running sum over sorted labels loses digits."""
+    """Σ residual · (x, 1)."""
+    return jnp.append(dot(residuals, x), jnp.sum(residuals))
+
+
+def _exact_pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
+    """`_pull`, block by block: one running sum over sorted labels loses digits."""
     size = min(len(x), 2048)
 
     def block(start: jax.Array) -> jax.Array:
@@ -78,7 +83,7 @@ def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
 
 
 def _hessian(x: jax.Array, curvature: jax.Array) -> jax.Array:
-    edge = jnp.append(dot(curvature, x), jnp.sum(curvature))
+    edge = _pull(x, curvature)
     return jnp.vstack([jnp.column_stack([dot(x.T * curvature, x), edge[:-1]]), edge])
 
 
@@ -122,12 +127,13 @@ def _newton(
     def step(state: Any) -> Any:
         count, beta, logits, _, before = state
         p = jax.nn.sigmoid(logits)
-        gradient = _pull(x, weights * (p - labels)) + penalty * beta
-        hessian = jax.lax.cond(
+        residuals, curvature = weights * (p - labels), weights * p * (1 - p)
+        pull, hessian = jax.lax.cond(
             typical & (count < _ROUGH_STEPS),
-            lambda: _hessian(few, few_weights * (p * (1 - p))[::stride]),
-            lambda: _hessian(x, weights * p * (1 - p)),
+            lambda: (_pull(x, residuals), _hessian(few, curvature[::stride] * stride)),
+            lambda: (_exact_pull(x, residuals), _hessian(x, curvature)),
         )
+        gradient = pull + penalty * beta
         direction = -_solve(hessian + jnp.diag(penalty), gradient)
         change, pushed = _logits(x, direction), penalty * direction
 

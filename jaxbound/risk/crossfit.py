@@ -13,7 +13,15 @@ from jaxbound.optimize.classifier import balance, is_second, predict_folds
 from jaxbound.optimize.tables import read_tables
 from jaxbound.risk.diagnostics import diagnose
 from jaxbound.risk.folds import Groups, Split, read_groups, split
-from jaxbound.risk.inputs import Rows, Scale, aligned, check_row_order, read_scale, read_setting
+from jaxbound.risk.inputs import (
+    UNIT_RANGE,
+    Rows,
+    Scale,
+    aligned,
+    check_row_order,
+    read_scale,
+    read_setting,
+)
 from jaxbound.risk.ratio import odds
 from jaxbound.risk.report import RiskReport
 
@@ -30,7 +38,7 @@ def estimate_risk(
     folds: int = 5,
     source_groups: Any = None,
     target_groups: Any = None,
-    loss_range: Any = (0.0, 1.0),
+    loss_range: Any = UNIT_RANGE,
     target_losses: Any = None,
 ) -> RiskReport:
     """Estimates a model's risk on the target from its losses on the source.

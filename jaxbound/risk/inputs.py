@@ -15,10 +15,10 @@ from jaxbound.core import (
     Status,
     as_floats,
     flag,
-    is_concrete,
 )
 
 SIDES = {"both": ("lower", "upper"), "lower": ("lower",), "upper": ("upper",)}
+UNIT_RANGE = (0.0, 1.0)
 _SPAN = Rule(lambda span: (span > 0) & (span < np.inf), "positive and finite")
 
 
@@ -67,7 +67,7 @@ class Scale(NamedTuple):
             return (values >= self.low) & (values <= self.high)
 
         for name, values in given.items():
-            if is_concrete(self):
+            if not isinstance(self.low, jax.core.Tracer):
                 wording = f"within loss_range=({self.low:g}, {self.high:g}) and not missing"
                 status |= Rule(inside, wording).check(name, values, bit)
             else:
@@ -105,6 +105,8 @@ def check_row_order(**columns: Any) -> None:
 
 def read_scale(loss_range: Any) -> tuple[Scale, Any]:
     """The loss range and its status."""
+    if loss_range is UNIT_RANGE:
+        return Scale(*np.array(UNIT_RANGE, jax.dtypes.canonicalize_dtype(float))), 0
     ends = as_floats("loss_range", loss_range)
     if ends.shape != (2,):
         raise ValueError(f"loss_range must be a pair (low, high), but got {loss_range!r}.")

@@ -11,7 +11,16 @@ from jaxbound.risk.betting import betting_end
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
 from jaxbound.risk.diagnostics import Diagnostics, diagnose, visible_ratio_error
 from jaxbound.risk.estimators import estimate_from
-from jaxbound.risk.inputs import SIDES, Rows, Scale, aligned, read_rows, read_scale, read_setting
+from jaxbound.risk.inputs import (
+    SIDES,
+    UNIT_RANGE,
+    Rows,
+    Scale,
+    aligned,
+    read_rows,
+    read_scale,
+    read_setting,
+)
 from jaxbound.risk.threshold import best_on_grid
 
 _THRESHOLDS = 12
@@ -107,7 +116,7 @@ def target_risk(
     target_weights: Any = None,
     key: Any = None,
     side: str = "both",
-    loss_range: Any = (0.0, 1.0),
+    loss_range: Any = UNIT_RANGE,
     target_losses: Any = None,
 ) -> TargetRisk:
     """The target risk R = E[w ℓ] under covariate shift, with a finite-sample interval.

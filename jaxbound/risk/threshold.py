@@ -11,7 +11,7 @@ from jaxbound.core import Result, choose, poison, result, static, table
 from jaxbound.optimize.loop import descend
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
 from jaxbound.risk.estimators import importance_weighted
-from jaxbound.risk.inputs import SIDES, Rows, Scale, read_rows, read_scale, read_setting
+from jaxbound.risk.inputs import SIDES, UNIT_RANGE, Rows, Scale, read_rows, read_scale, read_setting
 
 _CURVE_POINTS = 40
 _STEPS = 60
@@ -56,7 +56,7 @@ def select_threshold(
     method: str = "bernstein",
     source_predictions: Any = None,
     side: str = "both",
-    loss_range: Any = (0.0, 1.0),
+    loss_range: Any = UNIT_RANGE,
 ) -> Threshold:
     """The τ that makes `target_risk` tightest on n other rows, by descent in log τ.
 
