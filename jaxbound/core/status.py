@@ -25,6 +25,7 @@ class Status(enum.IntFlag):
     NOT_CONVERGED = enum.auto()
     POOR_OVERLAP = enum.auto()
     SHIFT_VIOLATED = enum.auto()
+    RATIO_ERROR_REFUTED = enum.auto()
     STALLED = enum.auto()
     SKIPPED_STEPS = enum.auto()
     NEAR_NOISE_FLOOR = enum.auto()
@@ -42,6 +43,7 @@ _MESSAGES = {
     Status.NOT_CONVERGED: "the estimate did not converge, so its error may exceed the one shown",
     Status.POOR_OVERLAP: "the source covers the target poorly, so few rows carry the estimate",
     Status.SHIFT_VIOLATED: "the target labels contradict covariate shift",
+    Status.RATIO_ERROR_REFUTED: "the weights are visibly further off than ratio_error allows",
     Status.STALLED: "training stalled where the gradient vanishes; start closer or use restarts",
     Status.SKIPPED_STEPS: "some steps had a non-finite gradient and were skipped",
     Status.NEAR_NOISE_FLOOR: "the errors are close to what sampling noise alone would give",

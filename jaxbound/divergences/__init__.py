@@ -9,6 +9,7 @@ from jaxbound.divergences.inequalities import (
     reverse_pinsker,
 )
 from jaxbound.divergences.methods import Estimate
+from jaxbound.divergences.two_sample import tv_from_samples
 
 __all__ = [
     "Estimate",
@@ -23,4 +24,5 @@ __all__ = [
     "reverse_pinsker",
     "squared_hellinger",
     "tv",
+    "tv_from_samples",
 ]
