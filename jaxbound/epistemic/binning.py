@@ -17,6 +17,7 @@ from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.divergences.bins import log_bin_masses
+from jaxbound.epistemic.histograms import as_edges
 from jaxbound.epistemic.tasks import Tasks
 
 
@@ -24,14 +25,31 @@ def shared_edges(source: Tasks, target: Tasks | None) -> Any:
     """The bin edges of the tasks, or None. Source and target must agree on them."""
     if target is None:
         return source.edges
+    _require_same_outcomes(source, target)
     a, b = source.edges, target.edges
     if a is None or b is None:
         return b if a is None else a
     if a.shape != b.shape or (
         is_concrete(a, b) and not np.array_equal(np.float32(a), np.float32(b))
     ):
-        raise ValueError(f"source and target must share their bins, but have edges {a} and {b}.")
+        raise ValueError(
+            f"source and target must share their bins, but have edges {a} and {b}. "
+            "Build the target with bins=source.edges."
+        )
     return a if is_concrete(a, b) else a * jnp.where(jnp.all(a == b), 1, jnp.nan)
+
+
+def _require_same_outcomes(source: Tasks, target: Tasks) -> None:
+    named = [t for t in (source, target) if t.categories is not None or t.edges is not None]
+    if len(named) == 2 and source.categories != target.categories:
+        raise ValueError(
+            "source and target must list the same categories in the same order, but have "
+            f"{source.categories} and {target.categories}."
+        )
+    a, b = source.covariates, target.covariates
+    comparable = a is not None and b is not None and is_concrete(a, b)
+    if comparable and not np.array_equal(np.float32(a), np.float32(b)):
+        raise ValueError("source and target must share their covariate points, `at`.")
 
 
 def on_bins(name: str, batch: Batch, edges: Any, dtype: str) -> tuple[Batch, jax.Array]:
@@ -67,6 +85,8 @@ def binned(distribution: dist.Distribution, edges: Any) -> dist.Distribution:
     """
     if edges is None:
         return distribution
+    if is_concrete(edges):
+        edges = as_edges("edges", edges)
     logits = _logits(box_distribution("distribution", distribution), jnp.asarray(edges, float))
     return dist.CategoricalLogits(logits, validate_args=False)
 

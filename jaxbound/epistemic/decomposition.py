@@ -1,11 +1,10 @@
 """The decomposition of epistemic error, and the margins that follow from it."""
 
-import dataclasses
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import Distribution
 
 from jaxbound.core import (
@@ -19,18 +18,16 @@ from jaxbound.core import (
     need_key,
     result,
     static,
-    table,
+    whole_number,
 )
-from jaxbound.core.gradients import spoil
-from jaxbound.core.staging import in_float64
 from jaxbound.distributions.boxes import box_distribution
 from jaxbound.divergences.api import options_for, raise_if_invalid
-from jaxbound.epistemic import margins
+from jaxbound.epistemic import report
 from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.evidence import METHODS, Evidence, evaluate
+from jaxbound.epistemic.spread import variability
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 from jaxbound.epistemic.terms import Terms, measure
-
-METHODS = ("quantile", "cvar", "cantelli", "markov")
 
 
 @result
@@ -47,10 +44,14 @@ class Decomposition(Result):
         errors: e, from the predictor to each target task, or with no target each source task.
         deviations: T, from the barycenter of those tasks to each of them.
         dispersion: M2, the mean of T².
+        mean_error: The mean of e.
+        least_probability: The least probability that a categorical or binned predictor gives an
+            outcome. Zero for other predictors.
         stderr: The numerical error of each distance. It leaves out the sampling of tasks and rows.
         status: `Status` bits. `message` puts them in words.
         tasks: The tasks that `errors` refers to.
-        held_out: Whether those are target tasks, which the predictor has not seen.
+        source: The source tasks.
+        held_out: Whether `tasks` are target tasks, which the predictor has not seen.
         has_best: Whether B and C were told apart.
     """
 
@@ -62,37 +63,125 @@ class Decomposition(Result):
     errors: jax.Array
     deviations: jax.Array
     dispersion: jax.Array
+    mean_error: jax.Array
+    least_probability: jax.Array
     stderr: Terms
     status: jax.Array
     tasks: Tasks
+    source: Tasks
     held_out: bool = static()
     has_best: bool = static()
 
-    def margin(self, delta: Any, method: str = "quantile") -> jax.Array:
+    def margin(
+        self,
+        delta: Any,
+        method: str = "quantile",
+        *,
+        confidence: Any = None,
+        learner_view: bool = False,
+    ) -> jax.Array:
         """An m with Pr(e > m) ≤ delta for a new task. It is not clipped; 1 or more is vacuous.
+
+        With Δ = B + C + D, the methods are:
+
+        - "quantile": an order statistic of the errors. A guarantee for a population, and for
+          equally weighted independent draws, where Pr is also over the draw of these tasks.
+        - "cvar": the mean of the worst `delta` share of the errors.
+        - "cantelli": Δ + E T + √(Var T (1 - delta)/delta).
+        - "markov": Δ + √(M2/delta).
+        - "published": Δ + √(V/delta), with the lower end of `variability`. It is **no guarantee**.
+
+        "cvar", "cantelli" and "markov" are guarantees for a population or with `confidence`, and
+        otherwise plug-in estimates. So is any margin from a sample with unequal weights.
 
         Args:
             delta: A level, or an array of levels, strictly between 0 and 1.
-            method: "quantile", "cvar", "cantelli" or "markov".
+            method: One of the above.
+            confidence: If given, the margin holds for all but a share 1 - confidence of the samples
+                of tasks that might have been drawn. It is 1 when there are too few tasks.
+            learner_view: Whether Δ has D_learner in place of D, which is never looser.
         """
         delta = as_floats("delta", delta)
         if is_concrete(delta):
             OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
-        return _evaluate(self._unlabelled(), delta, choose("method", method, METHODS), False)
+        return self._evaluate(delta, method, confidence, learner_view, tail=False)
 
-    def tail_probability(self, margin: Any, method: str = "quantile") -> jax.Array:
-        """A bound on Pr(e > margin) for a new task: the inverse of `margin`."""
+    def tail_probability(
+        self,
+        margin: Any,
+        method: str = "quantile",
+        *,
+        confidence: Any = None,
+        learner_view: bool = False,
+    ) -> jax.Array:
+        """A bound on Pr(e > margin) for a new task: the inverse of `margin`, with its standing."""
         margin = as_floats("margin", margin)
         if is_concrete(margin):
             FINITE.check("margin", margin, Status.INVALID_SETTING)
-        return _evaluate(self._unlabelled(), margin, choose("method", method, METHODS), True)
+        return self._evaluate(margin, method, confidence, learner_view, tail=True)
 
-    def _unlabelled(self) -> "Decomposition":
-        return dataclasses.replace(self, tasks=self.tasks.unlabelled())
+    @property
+    def dominant(self) -> str:
+        """The greatest term in the bound on the mean error: "B", "C", "B + C", "D" or "T"."""
+        report.require_single(self)
+        terms = report.contributions(self)
+        return max(terms, key=lambda name: float(terms[name]))
+
+    def worst(self, count: int = 3) -> list[tuple[Any, float]]:
+        """The labels and errors of the worst tasks that have positive weight."""
+        report.require_single(self)
+        errors, labels = np.asarray(self.errors), report.labels(self)
+        order = np.argsort(-errors, kind="stable")
+        order = order[np.asarray(self.tasks.weights)[order] > 0]
+        return [
+            (labels[i], float(errors[i])) for i in order[: whole_number("count", count, least=0)]
+        ]
+
+    def report(
+        self,
+        delta: float = 0.1,
+        methods: str | Sequence[str] = ("quantile", "cantelli"),
+        *,
+        confidence: float | None = None,
+        worst: int = 3,
+    ) -> str:
+        """The terms, the margins and their standing, what dominates, and the worst tasks.
+
+        `print(d)` prints this report with its defaults.
+        """
+        methods = (methods,) if isinstance(methods, str) else tuple(methods)
+        return report.report(self, delta, methods, confidence, worst)
+
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each task. Its looseness is B + C + D - e."""
+        return report.to_frame(self)
 
     def __str__(self) -> str:
-        rows = [("B", self.bias), ("C", self.convergence), ("D", self.shift)]
-        return table("Epistemic error", [*rows, ("90% margin", self.margin(0.1))])
+        return self.report()
+
+    def _evaluate(
+        self, at: Any, method: str, confidence: Any, learner_view: bool, tail: bool
+    ) -> jax.Array:
+        if self.errors.ndim > 1:  # A batch of results from vmap, whose axes come first.
+            return jax.vmap(lambda d: d._evaluate(at, method, confidence, learner_view, tail))(self)
+        published = choose("method", method, METHODS) == "published"
+        if confidence is not None:
+            if published:
+                raise ValueError('The "published" margin is no guarantee, so it has no confidence.')
+            confidence = as_floats("confidence", confidence, ndim=0)
+            if is_concrete(confidence):
+                OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
+        evidence = Evidence(
+            errors=self.errors,
+            deviations=self.deviations,
+            weights=self.tasks.weights,
+            terms=(self.bias, self.convergence, self.learner_shift if learner_view else self.shift),
+            predictor_to_source=self.predictor_to_source,
+            variability=variability(self.tasks).lower if published else None,
+            population=self.tasks.population,
+            seen=not (self.held_out or self.tasks.population),
+        )
+        return evaluate(evidence, at, confidence, method, tail)
 
 
 def decompose(
@@ -134,9 +223,9 @@ def decompose(
     key = None if key is None else need_key(key, "sample")
     tasks = source if target is None else target
     edges, options = shared_edges(source, target), options_for("auto", num_samples)
-    terms, stderr, status = measure(boxes, edges, key, options)
+    terms, stderr, least_probability, status = measure(boxes, edges, key, options)
     raise_if_invalid(status, boxes)
-    learner_shift, dispersion = _derived(terms, tasks.unlabelled())
+    learner_shift, dispersion, mean_error = _derived(terms, tasks.weights)
     return Decomposition(
         bias=terms.bias,
         convergence=terms.convergence,
@@ -146,57 +235,25 @@ def decompose(
         errors=terms.errors,
         deviations=terms.deviations,
         dispersion=dispersion,
+        mean_error=mean_error,
+        least_probability=least_probability,
         stderr=stderr,
         status=status,
         tasks=tasks,
+        source=source,
         held_out=target is not None,
         has_best=best is not None,
     )
 
 
 @jax.jit
-def _derived(terms: Terms, tasks: Tasks) -> tuple[jax.Array, jax.Array]:
-    return terms.best_to_target - terms.bias, (tasks.weights * terms.deviations**2).sum()
+def _derived(terms: Terms, weights: jax.Array) -> tuple[jax.Array, ...]:
+    dispersion, mean_error = ((weights * a).sum() for a in (terms.deviations**2, terms.errors))
+    return terms.best_to_target - terms.bias, dispersion, mean_error
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _evaluate(d: Decomposition, at: jax.Array, method: str, tail: bool) -> jax.Array:
-    """The margin at each level in `at`, or if `tail` the level of each margin."""
-
-    def one(d: Decomposition, at: jax.Array) -> jax.Array:
-        weights = d.tasks.weights / d.tasks.weights.sum()
-        if method == "quantile":
-            unseen = margins.new_task_weight(weights, d.tasks.population)
-            rule = margins.quantile_tail if tail else margins.quantile
-            value = rule(_scores(d, unseen), weights, unseen, at)
-        elif method == "cvar":
-            value = (margins.cvar_tail if tail else margins.cvar)(d.errors, weights, at)
-        else:
-            mean = weights @ d.deviations * (method == "cantelli")
-            centre, spread = (
-                d.bias + d.convergence + d.shift + mean,
-                weights @ (d.deviations - mean) ** 2,
-            )
-            moment = margins.moment_tail if tail else margins.moment_margin
-            value = moment(centre, spread, at, method == "cantelli")
-        bad = ~(FINITE if tail else OPEN_UNIT).holds(at) | jnp.isnan(d.errors).any()
-        return spoil(value, bad, (d.convergence, d.errors, d.deviations, at))
-
-    def many(d: Decomposition, at: jax.Array) -> jax.Array:
-        if d.errors.ndim > 1:  # A batch of results from vmap, whose axes come first.
-            return jax.vmap(many, (0, None))(d, at)
-        return jnp.vectorize(functools.partial(one, d))(at)
-
-    return in_float64(many, d, at)
-
-
-def _scores(d: Decomposition, unseen: jax.Array) -> jax.Array:
-    """What the quantile is taken of: the errors, unless the predictor may have seen these tasks.
-
-    Then it is TV(predictor, barycenter) + T (n + 1)/(n - 1), which bounds e for any predictor.
-    """
-    if d.held_out or d.tasks.population:
-        return d.errors
-    several = unseen < 1 - 1e-9
-    growth = (1 + unseen) / jnp.where(several, 1 - unseen, 1)
-    return jnp.where(several, d.predictor_to_source + growth * d.deviations, 1.0)
+def require_decomposition(value: Any) -> Decomposition:
+    """An argument that must come from `decompose`."""
+    if not isinstance(value, Decomposition):
+        raise TypeError(f"Expected the result of jb.decompose, but got {type(value).__name__}.")
+    return value

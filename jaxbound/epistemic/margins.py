@@ -5,11 +5,12 @@ These are plain functions of one problem, meant for float64, with weights that s
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import betainc
 
 from jaxbound.core.gradients import safe_sqrt
 
 # δ arrives in float32, where 0.7 is 0.69999999. Without this, a rank could be off by one.
-_ROUNDING = 1 + 2e-7
+ROUNDING = 1 + 3e-7
 
 
 def new_task_weight(weights: jax.Array, population: bool) -> jax.Array:
@@ -27,7 +28,7 @@ def quantile(
     """
     scores, weights = _descending(scores, weights)
     above = jnp.cumsum(weights) - weights
-    allowed = ((above + unseen) / (1 + unseen) <= delta * _ROUNDING) & (weights > 0)
+    allowed = ((above + unseen) / (1 + unseen) <= delta * ROUNDING) & (weights > 0)
     index = jnp.where(allowed, jnp.arange(len(scores)), -1).max()
     return jnp.where(index >= 0, scores[index], 1.0)
 
@@ -69,6 +70,31 @@ def moment_tail(
     beyond = margin > centre
     alpha = jnp.where(beyond, margin - centre, 1)
     return jnp.where(beyond, jnp.minimum(spread / (alpha**2 + one_sided * spread), 1), 1)
+
+
+def confident_count(n: jax.Array, most: int, delta: jax.Array, risk: jax.Array) -> jax.Array:
+    """The most of n draws that may exceed a margin at level δ, or -1 if there is no such margin.
+
+    It is the greatest a below `most` with BinomCDF(a; n, δ) ≤ risk.
+    """
+    return (_binomial_cdf(jnp.arange(most, dtype=float), n, delta) <= risk).sum() - 1
+
+
+def confident_level(n: jax.Array, count: jax.Array, risk: jax.Array) -> jax.Array:
+    """The least δ whose `confident_count` is `count`: the upper limit of Clopper and Pearson."""
+
+    def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = (ends[0] + ends[1]) / 2
+        enough = _binomial_cdf(count, n, middle) <= risk
+        return jnp.where(enough, ends[0], middle), jnp.where(enough, middle, ends[1])
+
+    return jax.lax.fori_loop(0, 40, halve, (jnp.zeros(()), jnp.ones(())))[1]
+
+
+def _binomial_cdf(count: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
+    count, n, p = jax.lax.stop_gradient((count, n, p))
+    inside = count < n - 1e-6
+    return jnp.where(inside, betainc(jnp.where(inside, n - count, 1), count + 1, 1 - p), 1)
 
 
 def _descending(scores: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

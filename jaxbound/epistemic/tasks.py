@@ -1,16 +1,27 @@
 """A finite set of tasks: a sample from a task distribution, or all of it."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from numpyro import handlers
 
-from jaxbound.core import table
+from jaxbound.core import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Status,
+    as_floats,
+    choose,
+    need_key,
+    table,
+    whole_number,
+)
 from jaxbound.distributions import Mixture
-from jaxbound.epistemic.histograms import count_by_group
+from jaxbound.distributions.mixture import mixture_of_draws
+from jaxbound.epistemic import columns, conditionals, histograms
 
 
 @jax.tree_util.register_pytree_node_class
@@ -27,9 +38,16 @@ class Tasks:
 
     Attributes:
         barycenter: The weighted average of the tasks, as a `Mixture`.
-        edges: For tasks from data, the interior edges of the bins. Otherwise None.
-        counts: For tasks from data, the observations in each task and bin. Otherwise None.
+        edges: For binned data, the interior edges of the bins. Otherwise None.
+        categories: For categorical data, the outcomes in the order of their codes. Otherwise None.
+        counts: For histograms, the observations in each task and bin. Otherwise None.
+        covariates: For models fitted to rows, the shared points. Otherwise None.
     """
+
+    edges: Any = None
+    counts: Any = None
+    covariates: Any = None
+    categories: tuple[Any, ...] | None = None
 
     def __init__(
         self,
@@ -39,35 +57,128 @@ class Tasks:
         population: bool = False,
         labels: Iterable[Any] | None = None,
     ):
-        if np.ndim(weights) > 1:
-            raise ValueError(f"weights must be one-dimensional, but has shape {np.shape(weights)}.")
+        weights = None if weights is None else as_floats("weights", weights, ndim=1)
         self.barycenter = Mixture(components, weights)
         self.population = bool(population)
-        self.labels = None if labels is None else tuple(np.array(list(labels), object).tolist())
-        self.edges: Any = None
-        self.counts: Any = None
+        self.labels = None if labels is None else columns.plain(labels)
         if self.labels is not None and len(self.labels) != len(self):
             raise ValueError(f"There are {len(self)} tasks but {len(self.labels)} labels.")
 
     @classmethod
-    def from_data(cls, values: Any, groups: Any, *, bins: Any, population: bool = False) -> "Tasks":
+    def from_data(
+        cls,
+        values: Any,
+        groups: Any,
+        *,
+        bins: Any = None,
+        categories: Iterable[Any] | None = None,
+        weights: str = "equal",
+        population: bool = False,
+    ) -> "Tasks":
         """One histogram for each group of rows, in the sorted order of the groups' labels.
 
         Samples give no upper bound on the TV of continuous distributions, so every result for
-        these tasks is about the binned outcome.
+        these tasks is about the binned outcome. Small groups overstate TV: see `noise_floor`.
 
         Args:
-            values: One number for each row.
+            values: One outcome for each row.
             groups: The label of each row's task. Groups may differ in size and come in any order.
-            bins: The increasing interior edges. Bins are closed on the left, and the outer two are
-                open-ended.
+            bins: For numbers: the increasing interior edges, or how many quantile bins to cut
+                `values` into. Bins are closed on the left, and the outer two are open-ended. Give
+                the target `bins=source.edges`.
+            categories: For categorical outcomes: all of them, in the predictor's order.
+            weights: "equal" for each task, or "pooled" for weights in proportion to their rows.
             population: As in `Tasks`.
         """
-        labels, edges, counts = count_by_group(values, groups, bins)
+        if (bins is None) == (categories is None):
+            raise ValueError("Give either bins, for numbers, or categories, for labels.")
+        labels, task = columns.codes("groups", groups)
+        edges = None
+        if bins is None:
+            categories, outcome = columns.codes("values", values, categories)
+            size = len(categories)
+        else:
+            bins = histograms.quantile_edges(values, bins) if np.ndim(bins) == 0 else bins
+            edges = histograms.as_edges("bins", bins)
+            outcome = np.searchsorted(edges, columns.numbers("values", values), side="right")
+            size = len(edges) + 1
+        counts = histograms.count(task, outcome, (len(labels), size))
         shares = dist.Categorical(probs=counts / counts.sum(1, keepdims=True), validate_args=False)
-        tasks = cls(shares, population=population, labels=labels)
+        tasks = cls(shares, _weights(weights, task), population=population, labels=labels)
         tasks.edges, tasks.counts = edges, counts
+        tasks.categories = None if categories is None else tuple(categories)
         return tasks
+
+    @classmethod
+    def from_rows(
+        cls,
+        x: Any,
+        y: Any,
+        groups: Any,
+        *,
+        at: Any,
+        categories: Iterable[Any] | None = None,
+        prior_rows: float = 1.0,
+        weights: str = "equal",
+        population: bool = False,
+    ) -> "Tasks":
+        """One model of y given x for each group of rows, evaluated at shared covariate points.
+
+        The model is a normal linear regression, or with `categories` a multinomial logistic one.
+        Results for these tasks are about the fitted models.
+
+        Args:
+            x: The covariates, rows × columns or one column. An intercept is added.
+            y: One outcome for each row.
+            groups: The label of each row's task.
+            at: The covariate points that distances are averaged over, with the columns of `x`.
+                Source, target and predictor must all use the same ones.
+            categories: For classification: all the classes, in the predictor's order.
+            prior_rows: Each fit is pulled toward the fit to all rows with the force of this many
+                rows, so that even a group of one row has a proper model.
+            weights: As in `from_data`.
+            population: As in `Tasks`.
+        """
+        for rule in (POSITIVE, NON_NEGATIVE):
+            rule.check("prior_rows", prior_rows, Status.INVALID_SETTING)
+        labels, task = columns.codes("groups", groups)
+        x, at = conditionals.covariates(x, at)
+        if categories is None:
+            classes, y = None, columns.numbers("y", y)
+        else:
+            classes, y = columns.codes("y", y, categories)
+        models = conditionals.fit(x, y, task, at, len(classes or ()), float(prior_rows))
+        tasks = cls(models, _weights(weights, task), population=population, labels=labels)
+        tasks.covariates, tasks.categories = at, classes
+        return tasks
+
+    @classmethod
+    def from_sampler(
+        cls, sampler: Callable[[jax.Array], dist.Distribution], n: int, *, key: jax.Array
+    ) -> "Tasks":
+        """n independent draws from a task distribution. `sampler(key)` returns one task."""
+        keys = jax.random.split(need_key(key, "draw tasks"), whole_number("n", n, most=10**7))
+        return cls.from_mixture(mixture_of_draws(sampler, keys, None))
+
+    @classmethod
+    def from_prior(
+        cls, model: Callable[[], dist.Distribution], n: int, *, key: jax.Array
+    ) -> "Tasks":
+        """n independent draws from a numpyro `model()` that samples parameters and returns a task.
+
+        Example:
+            >>> def task():
+            ...     return dist.Normal(numpyro.sample("mean", dist.Normal(0.0, 0.5)), 1.0)
+            >>> tasks = jb.Tasks.from_prior(task, 100, key=jax.random.key(0))
+        """
+        return cls.from_sampler(lambda key: handlers.seed(model, key)(), n, key=key)
+
+    @classmethod
+    def from_mixture(cls, mixture: Mixture, *, population: bool = False) -> "Tasks":
+        """The components of a `Mixture` as tasks, such as the draws in a posterior predictive."""
+        if not isinstance(mixture, Mixture) or mixture._weight_axes != 1:
+            raise TypeError("Expected a jb.Mixture with one weight for each component.")
+        return cls.tree_unflatten((bool(population), None, None), (mixture, None, None, None))
 
     @property
     def components(self) -> Any:
@@ -85,6 +196,15 @@ class Tasks:
         tasks.labels = None
         return tasks
 
+    def reweighted(self, weights: jax.Array) -> "Tasks":
+        """The same tasks with n new weights. Bad ones show in the status of what is computed."""
+        if np.shape(weights) != (len(self),):
+            raise ValueError(f"weights must have shape ({len(self)},), not {np.shape(weights)}.")
+        tasks = copy.copy(self)
+        tasks.barycenter = copy.copy(self.barycenter)
+        tasks.barycenter._weights = jax.numpy.asarray(weights, float)
+        return tasks
+
     def __len__(self) -> int:
         return len(self.barycenter.positions)
 
@@ -96,13 +216,14 @@ class Tasks:
         return table(f"{len(self)} tasks, {kind}", rows)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return (self.barycenter, self.edges, self.counts), (self.population, self.labels)
+        arrays = self.barycenter, self.edges, self.counts, self.covariates
+        return arrays, (self.population, self.labels, self.categories)
 
     @classmethod
     def tree_unflatten(cls, settings: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Tasks":
         tasks = object.__new__(cls)
-        tasks.barycenter, tasks.edges, tasks.counts = arrays
-        tasks.population, tasks.labels = settings
+        tasks.barycenter, tasks.edges, tasks.counts, tasks.covariates = arrays
+        tasks.population, tasks.labels, tasks.categories = settings
         return tasks
 
 
@@ -113,3 +234,7 @@ def require_tasks(name: str, value: Any) -> Tasks:
             f"{name} must be jb.Tasks, but got {type(value).__name__}. Wrap it: jb.Tasks(...)."
         )
     return value
+
+
+def _weights(kind: str, task: np.ndarray) -> np.ndarray | None:
+    return np.bincount(task) if choose("weights", kind, ("equal", "pooled")) == "pooled" else None

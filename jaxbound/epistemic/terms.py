@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbound.core import Status, flag
 from jaxbound.core.gradients import spoil
@@ -13,6 +14,7 @@ from jaxbound.core.staging import in_float64
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.convert import as_laws, simplify
+from jaxbound.distributions.finite import Table
 from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
 from jaxbound.divergences.api import kernel_dtype
@@ -44,8 +46,8 @@ _PAIRS = (
 @functools.partial(jax.jit, static_argnames="options")
 def measure(
     boxes: dict[str, Box], edges: Any, key: Any, options: Options
-) -> tuple[Terms, Terms, jax.Array]:
-    """The terms, their errors and a status.
+) -> tuple[Terms, Terms, jax.Array, jax.Array]:
+    """The terms, their errors, the predictor's least probability, and a status.
 
     `boxes` holds the "predictor" and the "source" barycenter, and may hold "best" and "target".
     Either of those that is missing is the source barycenter.
@@ -57,7 +59,7 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> A
     last = "target" if "target" in boxes else "source"
     names: list[str] = [name for name in ("predictor", "best", "source", "target") if name in boxes]
     mixture: Mixture = unbox(boxes[last])
-    if mixture.mapped_axes:
+    if mixture.mapped_axes or unbox(boxes["source"]).mapped_axes:
         raise ValueError("These tasks were built under vmap. Call decompose under vmap too.")
     dtype = kernel_dtype(mixture.event_shape, options)
     batches = {name: as_laws(boxes[name], dtype) for name in names[:-1]}
@@ -73,12 +75,12 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> A
     if len(set((shapes := {k: v.law.traits.event_shape for k, v in batches.items()}).values())) > 1:
         raise ValueError(f"The event shapes must agree, but they are {shapes}.")
     shape = common_shape(**{name: batch.shape for name, batch in batches.items()})
-    if shape != () and all(
-        batches[name].shape == () for name in names if name in ("source", "target")
-    ):
+    of_tasks = np.broadcast_shapes(*(batches[name].shape for name in {"source", last}))
+    if math.prod(shape) != math.prod(of_tasks):
         raise ValueError(
-            f"The predictor has batch shape {shape}, but the tasks have no covariate axes after "
-            "their task axis. Use jb.Mixture to average predictors, or vmap to compare them."
+            f"The predictor or best has batch shape {shape}, but the tasks have covariate axes "
+            f"{of_tasks} after their task axis. Use jb.Mixture to average predictors, or vmap to "
+            "compare them."
         )
 
     def index(name: str) -> int:
@@ -105,7 +107,11 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> A
     errors = jnp.linalg.norm(errors, axis=0) / points if sampled else errors.mean(0)
     bad = ~valid.all()
     values = spoil(values.mean(0), bad, [batch.law for batch in batches.values()])
-    status = flag(bad, Status.INVALID_PARAMETERS)
+    weights = [unbox(boxes[name]).as_blend(dtype).law.weights for name in ("source", last)]
+    unweighable = ~jnp.isfinite(jnp.concatenate(weights, axis=None)).all()
+    unbinnable = edges is not None and jnp.isnan(edges).any()
+    cause = jnp.where(unbinnable, Status.INVALID_SETTING.value, Status.INVALID_PARAMETERS.value)
+    status = jnp.where(unweighable, Status.INVALID_WEIGHTS.value, cause) * bad
     status |= flag(~bad & ~(converged & settled.all()), Status.NOT_CONVERGED)
 
     def as_terms(flat: jax.Array) -> Terms:
@@ -113,4 +119,6 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> A
         by_task = by_task[:, mixture.positions] if len(batches[last].law.stacks) > 1 else by_task
         return Terms(*flat[: len(pairs)], *by_task)
 
-    return as_terms(values), as_terms(jax.lax.stop_gradient(errors)), status
+    predictor = batches["predictor"].law
+    least = predictor.probs.min() if isinstance(predictor, Table) else jnp.zeros(())
+    return as_terms(values), as_terms(jax.lax.stop_gradient(errors)), least, status

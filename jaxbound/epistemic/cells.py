@@ -1,0 +1,162 @@
+"""Tasks as rows of one table of masses, for questions about all sets or all pairs of tasks.
+
+Everything here runs inside `in_float64`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core.gradients import refuse_gradient
+from jaxbound.distributions.batch import Batch, common_shape, map_members
+from jaxbound.distributions.blend import Blend
+from jaxbound.distributions.boxes import Box, unbox
+from jaxbound.distributions.finite import Table
+from jaxbound.distributions.kernels import log_add, map_blocks
+from jaxbound.distributions.law import VANISHING, Law, take
+from jaxbound.divergences import methods
+from jaxbound.divergences.integrands import TV
+from jaxbound.divergences.sampling import Design, kind_argument
+
+MOST_ENTRIES = 2**28
+
+
+def as_blends(boxed: Box) -> Batch:
+    """A boxed barycenter as one mixture for each covariate point."""
+    mixture = unbox(boxed)
+    if mixture.mapped_axes:
+        raise ValueError("These tasks were built under vmap. Make this call under vmap too.")
+    return mixture.as_blend("float64")
+
+
+def task_weights(batch: Batch) -> jax.Array:
+    """The tasks' weights, in the order of the table's rows."""
+    return batch.law.weights[(0,) * len(batch.shape)]
+
+
+def all_valid(batch: Batch) -> jax.Array:
+    """Whether every parameter and weight is in range."""
+    return batch.map(lambda law: law.valid()).all()
+
+
+def is_tabular(batches: Sequence[Batch]) -> bool:
+    """Whether the tasks are categorical on the same outcomes, so that the table is exact."""
+    stacks = [stack for batch in batches for stack in batch.law.stacks]
+    return all(isinstance(s, Table) for s in stacks) and len({s.traits.atoms for s in stacks}) == 1
+
+
+def masses(batches: Sequence[Batch], key: jax.Array, points: int) -> jax.Array:
+    """Tasks × cells, with rows that sum to one. A cell is an outcome at a covariate point.
+
+    Unless the tasks are categorical, the outcomes are about `points` Sobol points from all the
+    tasks, with importance weights.
+    """
+    if len(shapes := {batch.law.traits.event_shape for batch in batches}) > 1:
+        raise ValueError(f"The event shapes must agree, but they are {sorted(shapes)}.")
+    shape = common_shape(**{f"tasks {i}": batch.shape for i, batch in enumerate(batches)})
+    count, tasks = math.prod(shape), sum(sum(batch.law.sizes) for batch in batches)
+    length = 2 ** (max(points // (count * len(batches)), 64).bit_length() - 1)
+    tabular = is_tabular(batches)
+    width = batches[0].law.stacks[0].traits.atoms if tabular else length * len(batches)
+    if tasks * count * width > MOST_ENTRIES:
+        raise ValueError(
+            f"{tasks:,} tasks on {count * width:,} cells exceed {MOST_ENTRIES:,} entries. "
+            "Use fewer tasks or covariate points."
+        )
+
+    def at_point(*args: Any) -> jax.Array:
+        *blends, key = args
+        if tabular:
+            return jnp.concatenate([table.probs for blend in blends for table in blend.stacks])
+        return _sampled(blends, key, length)
+
+    keys = key if shape == () else jax.random.split(key, shape)
+    table = map_members(at_point, list(batches), keys, group=2**22 // (tasks * width))
+    return jnp.moveaxis(table.reshape(count, tasks, width), 0, 1).reshape(tasks, -1) / count
+
+
+def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
+    for blend in blends:
+        if blend.traits.refusal:
+            raise ValueError(f"A task has no usable density: {blend.traits.refusal}.")
+    if any(blend.traits.moving for blend in blends):
+        reason = "The variability has no gradient for tasks whose supports move."
+        blends = refuse_gradient(blends, reason)
+    even = [dataclasses.replace(b, weights=jnp.ones_like(b.weights)) for b in blends]
+    drawn = map(Design(1, length, 1, True).draw, even, jax.random.split(key, len(even)))
+    x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
+    kind = kind_argument(blends, kinds)
+
+    def everywhere(log_densities: Any, cost: int) -> jax.Array:
+        points = (x, None if isinstance(kind, int) else kinds)
+        return map_blocks(lambda block: log_densities(block).T, points, cost).T
+
+    logs = [blend.reduce_components(everywhere, kind) for blend in blends]
+    means = [log_add(rows) - math.log(len(rows)) for rows in jax.lax.stop_gradient(logs)]
+    proposal = log_add(jnp.stack(means))
+    usable = (proposal > VANISHING / 2) & (proposal < jnp.inf)
+    table = jnp.exp(jnp.where(usable, jnp.concatenate(logs) - proposal, -jnp.inf))
+    return table / jnp.maximum(table.sum(1, keepdims=True), 1e-100)
+
+
+def distances_to(row: jax.Array, table: jax.Array) -> jax.Array:
+    """The TV from one row to each row of a table."""
+    return jnp.abs(table - row).sum(1) / 2
+
+
+def farthest(table: jax.Array, alive: jax.Array, enough: Any) -> tuple[jax.Array, jax.Array]:
+    """For each living row, the distance to the farthest other and its index.
+
+    Rows are visited from the outside in. Those that cannot be in the farthest pair keep a distance
+    of zero, as do all that remain once some distance is `enough`.
+    """
+    radii = jnp.where(alive, distances_to(table.mean(0), table), -1)
+    order = jnp.argsort(-radii)
+
+    def worthwhile(state: Any) -> jax.Array:
+        step, found, _ = state
+        reach = jnp.minimum(2 * radii[order[step]], enough)
+        return (step < len(table)) & (found.max() < reach)
+
+    def visit(state: Any) -> Any:
+        step, found, partners = state
+        row = order[step]
+        gaps = jnp.where(alive, distances_to(table[row], table), -1)
+        return step + 1, found.at[row].set(gaps.max()), partners.at[row].set(gaps.argmax())
+
+    start = (0, jnp.zeros_like(radii), jnp.arange(len(table)))
+    return jax.lax.while_loop(worthwhile, visit, start)[1:]
+
+
+def between(
+    batches: Sequence[Batch], rows: Sequence[jax.Array], key: jax.Array, dtype: str
+) -> jax.Array:
+    """The TV between pairs of tasks, one of each batch, by the methods of `tv`."""
+    shape = common_shape(first=batches[0].shape, second=batches[1].shape)
+    options = methods.Options("auto", None, dtype)
+
+    def pair(indices: Any) -> jax.Array:
+        def at_point(first: Blend, second: Blend, key: jax.Array) -> jax.Array:
+            laws = [_component(first, indices[0]), _component(second, indices[1])]
+            return methods.estimate(TV, laws, key, options).value
+
+        keys = key if shape == () else jax.random.split(key, shape)
+        return map_members(at_point, list(batches), keys, group=64).mean()
+
+    return jax.lax.map(pair, tuple(rows))
+
+
+def _component(blend: Blend, index: jax.Array) -> Law:
+    """One task. Among several families it is a mixture that gives the others no weight."""
+    if len(blend.stacks) == 1:
+        return take(blend.stacks[0], index)
+    stacks, chosen = [], []
+    for stack, size in zip(blend.stacks, blend.sizes, strict=True):
+        stacks.append(take(stack, jnp.clip(index, 0, size - 1)[None]))
+        chosen.append((index >= 0) & (index < size))
+        index -= size
+    return Blend.of(stacks, [1] * len(stacks), jnp.stack(chosen).astype(float), blend.dtype)

@@ -1,0 +1,119 @@
+"""From the numbers in a decomposition to a margin or a tail probability, by each method."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core import FINITE, OPEN_UNIT, result, static
+from jaxbound.core.gradients import spoil
+from jaxbound.core.staging import in_float64
+from jaxbound.epistemic import margins
+
+METHODS = ("quantile", "cvar", "cantelli", "markov", "published")
+
+
+@result
+class Evidence:
+    """All that a margin depends on, whatever the tasks' family.
+
+    `terms` add up to Δ. `variability` is None unless the method is "published". `seen` says that
+    the tasks are a sample which the predictor may have been fitted to.
+    """
+
+    errors: jax.Array
+    deviations: jax.Array
+    weights: jax.Array
+    terms: tuple[jax.Array, ...]
+    predictor_to_source: jax.Array
+    variability: Any
+    population: bool = static()
+    seen: bool = static()
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def evaluate(e: Evidence, at: jax.Array, confidence: Any, method: str, tail: bool) -> jax.Array:
+    """The margin at each level in `at`, or if `tail` the level of each margin."""
+    dtype = e.errors.dtype
+
+    def one(e: Evidence, confidence: Any, at: jax.Array) -> jax.Array:
+        bad = ~(FINITE if tail else OPEN_UNIT).holds(at) | jnp.isnan(e.errors).any()
+        if confidence is not None:
+            bad |= ~OPEN_UNIT.holds(confidence)
+        if confidence is not None and not e.population:
+            value = _with_confidence(e, at, 1 - confidence, method, tail, dtype)
+        elif method == "quantile":
+            weights = e.weights / e.weights.sum()
+            unseen = margins.new_task_weight(weights, e.population)
+            rule = margins.quantile_tail if tail else margins.quantile
+            value = rule(_rounded(_scores(e, unseen), dtype), weights, unseen, at)
+        else:
+            value = _among_these(e, at, method, tail)
+        return spoil(value, bad, (e.terms, e.errors, e.deviations, at))
+
+    def many(e: Evidence, confidence: Any, at: jax.Array) -> jax.Array:
+        return jnp.vectorize(functools.partial(one, e, confidence))(at)
+
+    return in_float64(many, e, confidence, at)
+
+
+def _among_these(e: Evidence, at: jax.Array, method: str, tail: bool) -> jax.Array:
+    """The margin or tail for a task drawn from these tasks, as if they were the population."""
+    weights = e.weights / e.weights.sum()
+    if method == "cvar":
+        return (margins.cvar_tail if tail else margins.cvar)(e.errors, weights, at)
+    mean = weights @ e.deviations * (method == "cantelli")
+    spread = e.variability if method == "published" else weights @ (e.deviations - mean) ** 2
+    moment = margins.moment_tail if tail else margins.moment_margin
+    return moment(sum(e.terms) + mean, spread, at, method == "cantelli")
+
+
+def _scores(e: Evidence, unseen: jax.Array) -> jax.Array:
+    """What the quantile is taken of: the errors, unless the predictor may have seen these tasks.
+
+    Then it is TV(predictor, barycenter) + T (n + 1)/(n - 1), which bounds e for any predictor.
+    """
+    if not e.seen:
+        return e.errors
+    several = unseen < 1 - 1e-9
+    growth = (1 + unseen) / jnp.where(several, 1 - unseen, 1)
+    return jnp.where(several, e.predictor_to_source + growth * e.deviations, 1.0)
+
+
+def _with_confidence(
+    e: Evidence, at: jax.Array, risk: jax.Array, method: str, tail: bool, dtype: Any
+) -> jax.Array:
+    """A tolerance limit: a number that few enough of the n errors exceed, by the binomial law.
+
+    Every sound method gives such a number when it is applied to the sample at a lower level.
+
+    If the predictor has seen the tasks, their errors are not independent. But the distances from
+    any one task j to the other n - 1 are, and TV(Qⱼ, Qᵢ) ≤ eⱼ + eᵢ. So with the risk shared among
+    the n choices of j, a new error is at most 2 min eⱼ above the limit for n - 1 draws.
+    """
+    weights = e.weights / e.weights.sum()
+    n = jax.lax.stop_gradient(1 / (weights**2).sum())
+    draws, risk = (n - 1, risk / n) if e.seen else (n, risk)
+    extra = 2 * jnp.where(weights > 0, e.errors, 1).min() * e.seen
+    scores, none = _rounded(e.errors + extra, dtype), jnp.zeros(())
+    if tail:
+        if method == "quantile":
+            share = margins.quantile_tail(scores, weights, none, at)
+        else:
+            share = _among_these(e, at - extra, method, True)
+        count = jnp.floor(n * share + 1e-6)
+        return jnp.where(at >= 1, 0, margins.confident_level(draws, count, risk))
+    count = margins.confident_count(draws, len(weights), at, risk)
+    if method == "quantile":
+        value = margins.quantile(scores, weights, none, jnp.maximum(count, 0) / n)
+    else:  # These leave strictly less than their level above the margin.
+        level = jnp.clip((jnp.maximum(count, 0) + 1) / n, max=1 - 1e-12)
+        value = extra + _among_these(e, level, method, False)
+    return jnp.where(count >= 0, value, 1.0)
+
+
+def _rounded(scores: jax.Array, dtype: Any) -> jax.Array:
+    """Scores as the caller will see them, so that one does not exceed itself as a margin."""
+    info = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(scores, info.nexp, info.nmant)

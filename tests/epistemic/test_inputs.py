@@ -1,0 +1,101 @@
+"""Bad input gets a clear error or, when traced, NaN and a status."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import jaxbound as jb
+from tests.epistemic import finite
+
+PROBS = np.array([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.1, 0.8, 0.1]])
+P = finite.categorical(np.array([0.3, 0.3, 0.4]))
+
+
+def normals(*shape, event=0):
+    return dist.Normal(np.zeros(shape), 1.0).to_event(event)
+
+
+def decomposition():
+    return jb.decompose(P, finite.tasks(PROBS), finite.tasks(PROBS[::-1] * 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: finite.tasks(PROBS, [1, 1]), "one entry for each of the 3"),
+        (lambda: finite.tasks(PROBS, np.ones((3, 1))), "weights must be one-dim"),
+        (lambda: finite.tasks(PROBS, [1, -1, 1]), "weights must be finite and non-negative"),
+        (lambda: finite.tasks(PROBS, [0, 0, 0]), "cannot all be zero"),
+        (lambda: finite.tasks(PROBS, [1, np.nan, 1]), "weights must be finite"),
+        (lambda: finite.tasks(PROBS * [[1], [np.nan], [1]]), r"components\[1\].*NaN"),
+        (lambda: finite.tasks(PROBS, labels="ab"), "3 tasks but 2 labels"),
+        (lambda: jb.Tasks([]), "at least one"),
+        (lambda: finite.tasks(PROBS[:0]), "at least one"),
+        (
+            lambda: jb.decompose(finite.categorical(PROBS[0] * np.nan), finite.tasks(PROBS)),
+            "predictor",
+        ),
+        (lambda: jb.decompose(finite.categorical(np.ones(2) / 2), finite.tasks(PROBS)), "outcomes"),
+        (lambda: jb.decompose(finite.categorical(PROBS), finite.tasks(PROBS)), "batch shape"),
+        (
+            lambda: jb.decompose(normals(1, event=1), jb.Tasks(normals(3, 2, event=1))),
+            "event shapes",
+        ),
+        (
+            lambda: jb.decompose(normals(2, event=1), jb.Tasks(normals(3, 2, event=1))),
+            "key is needed",
+        ),
+        (lambda: jb.decompose(normals(4), jb.Tasks(normals(3, 2))), "do not broadcast"),
+        (lambda: decomposition().margin(0.1, "median"), "method must be one of"),
+        (lambda: decomposition().margin(0.1, confidence=95), "confidence must be strictly"),
+        (lambda: decomposition().margin(0.1, "published", confidence=0.9), "no guarantee"),
+        (lambda: decomposition().tail_probability(np.nan), "margin must be finite"),
+        (lambda: jb.binned(dist.Normal(), [1, 0]), "strictly increasing"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("delta", [0, 1, -0.1, 1.5, np.nan, [0.1, 2]])
+def test_delta_must_be_a_level(delta):
+    with pytest.raises(ValueError, match="delta must be strictly between 0 and 1"):
+        decomposition().margin(delta)
+
+
+def test_types():
+    with pytest.raises(TypeError, match=r"source must be jb\.Tasks"):
+        jb.decompose(P, finite.categorical(PROBS))
+    with pytest.raises(TypeError, match="predictor must be a numpyro distribution"):
+        jb.decompose(PROBS[0], finite.tasks(PROBS))
+
+
+def test_traced_bad_values_spoil_only_their_own_batch_element():
+    def margins(logits, weights, delta):
+        d = jb.decompose(dist.CategoricalLogits(logits), finite.tasks(PROBS, weights))
+        values = jnp.stack(
+            [d.margin(delta, m) for m in ("quantile", "cvar", "cantelli", "published")]
+        )
+        return values, (values, d.status)
+
+    logits = np.outer([0, np.nan, 0, 0, 0], np.ones(3))
+    weights = np.array([[1, 1, 1], [1, 1, 1], [1, -1, 1], [0, 0, 0], [1, 1, 1.0]])
+    deltas = np.array([0.3, 0.3, 0.3, 0.3, 1.5])
+    run = jax.jit(jax.vmap(jax.jacrev(margins, has_aux=True)))
+    slopes, (values, status) = run(logits, weights, deltas)
+    assert np.isfinite(values[0]).all() and np.isfinite(slopes[0]).all()
+    assert np.isnan(values[1:]).all() and np.isnan(slopes[1:]).all()
+    weights_bit = jb.Status.INVALID_WEIGHTS
+    assert status.tolist() == [0, jb.Status.INVALID_PARAMETERS, weights_bit, weights_bit, 0]
+
+
+def test_new_levels_and_labels_do_not_compile():
+    decomposition().margin(0.5)
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    for delta in (0.05, 0.1, 0.2):
+        jb.decompose(P, finite.tasks(PROBS), finite.tasks(PROBS, labels="xyz")).margin(delta)
+    assert not [name for name in events if "compile" in name]
