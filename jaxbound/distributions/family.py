@@ -97,7 +97,7 @@ class Family(Law):
         low, high = jax.lax.stop_gradient(self.hull())
         centres = jnp.clip(centres, low, high)
         if self.traits.lattice:  # A sum must not stride over the ends.
-            centres, widths = jnp.hstack([centres, low, high]), jnp.hstack([widths, 0, 0])
+            centres, widths = jnp.hstack([centres, low, high]), jnp.hstack([widths, 1, 1])
         return centres, widths
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:

@@ -136,6 +136,8 @@ def _own_axes(boxed: Box, own: int, d: Any) -> list[int]:
 def _declared_axes(d: Any, name: str) -> int | None:
     if isinstance(d, dist.MatrixNormal):  # It declares its loc as a vector.
         return 2
+    if isinstance(d, dist.GaussianCopula) and name.startswith("concentration"):
+        return 1
     constraint = d.arg_constraints.get(name)
     if constraint is None:
         return None

@@ -143,7 +143,7 @@ SAMPLED = {
     "SineSkewed": lambda t: D.SineSkewed(D.VonMises(vec(t), 2.0).to_event(1), vec(t / 4)),
     "Wishart": lambda t: D.Wishart(5 * t, EYE),
     "WishartCholesky": lambda t: D.WishartCholesky(5 * t, EYE),
-    "ZeroSumNormal": lambda t: D.ZeroSumNormal(vec(t), (3,)),
+    "ZeroSumNormal": lambda t: (jax.vmap if jnp.ndim(t) else jax.jit)(lambda s: D.ZeroSumNormal(s, (3,)))(t),
 }
 
 REFUSED = {

@@ -205,7 +205,7 @@ def test_a_shared_bijection_is_stripped():
 def test_batches_from_vmap_have_stale_shapes():
     means = jnp.arange(3.0)
     assert value(jb.kl(jax.vmap(D.Normal)(means), D.Normal())) == approx([0, 0.5, 2])
-    assert jax.vmap(lambda p: jb.kl(p, D.Normal()).value)(D.Normal(means)) == approx([0, 0.5, 2])
+    assert jax.vmap(lambda p: jb.kl(p, D.Normal()).value)(D.Normal(means, np.ones(3))) == approx([0, 0.5, 2])
     wide = jax.vmap(lambda m: D.Normal(m).expand([3]).to_event(1))(means)
     sampled = jb.kl(wide, D.Normal(np.zeros(3)).to_event(1), method="mc", key=KEY, num_samples=4096)
     assert (np.abs(value(sampled) - 3 * means**2 / 2) <= 4 * sampled.stderr).all()
