@@ -38,6 +38,37 @@ def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
     return _stage(term, (largest(count), *args), looped=True)
 
 
+def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
+    """`in_float64` for a function whose first result is a scalar, and whose others are constants.
+
+    One pass then gives the value and the gradient. In general the backward pass repeats the forward.
+    """
+    leaves, tree = flatten(jax.tree.map(jnp.asarray, args))
+
+    @jax.custom_jvp
+    def call(*leaves: Any) -> Any:
+        return in_float64(function, *tree.unflatten(leaves))
+
+    def call_jvp(leaves: Any, tangents: Any) -> Any:
+        moves = [not isinstance(tangent, jax.custom_derivatives.SymbolicZero) for tangent in tangents]
+
+        def with_gradient(leaves: Any) -> Any:
+            def scalar(moving: Any) -> Any:
+                out = function(*tree.unflatten(_fill(leaves, moves, moving)))
+                return jax.tree.leaves(out)[0], out
+
+            return jax.grad(scalar, has_aux=True)(_pick(leaves, moves))
+
+        gradient, out = in_float64(with_gradient, leaves)
+        (value, *others), shape = flatten(out)
+        slope = sum((g * t).sum() for g, t in zip(gradient, _pick(tangents, moves), strict=True))
+        zeros = jax.custom_derivatives.zero_from_primal(others, symbolic_zeros=True)
+        return out, shape.unflatten([jnp.asarray(slope, value.dtype), *zeros])
+
+    call.defjvp(call_jvp, symbolic_zeros=True)
+    return call(*leaves)
+
+
 @jax.custom_batching.custom_vmap
 def largest(value: jax.Array) -> jax.Array:
     """An integer or boolean, or under `vmap` its largest value in the batch.

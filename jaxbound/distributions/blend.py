@@ -11,7 +11,7 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import with_terms
+from jaxbound.distributions.forms import with_terms, within_range
 from jaxbound.distributions.kernels import Terms, log_mix, map_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
 
@@ -73,13 +73,15 @@ class Blend(Law):
         )
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
-        points = (x, None if isinstance(kind, int) else kind)
 
         def mix(stack: Law, weights: jax.Array) -> jax.Array:
+            near, extend = within_range(stack, weights, x, self.dtype)
+            points = (near, None if isinstance(kind, int) else kind)
+
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
                 return log_mix(terms, cost, params, weights, points)
 
-            return with_terms(stack, len(weights), kind, self.dtype, use)
+            return extend(with_terms(stack, len(weights), kind, self.dtype, use))
 
         if len(self.stacks) == 1:
             return mix(self.stacks[0], self.weights)

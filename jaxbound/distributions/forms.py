@@ -19,7 +19,7 @@ from jax.scipy.special import gammaln
 from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
-from jaxbound.distributions.kernels import Terms, tuning
+from jaxbound.distributions.kernels import Terms, settled, tuning
 from jaxbound.distributions.law import CONTINUOUS, Law
 from jaxbound.distributions.wrappers import Product
 
@@ -79,6 +79,26 @@ def with_terms(
     return jax.lax.switch(largest(too_far), [*branches, by_differences], shape)
 
 
+def within_range(
+    stack: Law, weights: jax.Array, x: jax.Array, dtype: str
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """Scalar points pulled in to where z² fits in float32, and a map that continues the tails.
+
+    Quadrature goes much further out. By then the mixture's log density is its leading term alone.
+    """
+    shape = _shape_of(stack, len(weights)) if x.ndim == 1 and dtype == "float32" else None
+    if shape is None:
+        return x, lambda logs: logs
+    loc, whiten, _, power = jax.lax.stop_gradient(shape)
+    reach = jnp.minimum(1e17 / whiten.max(), 1e37)
+    near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
+    ratio = 1 + jnp.abs(x - near) / reach
+    if shape.power is None:
+        return near, lambda logs: logs * ratio**2
+    heaviest = shape.power[jnp.argmin(jnp.where(weights > 0, power, jnp.inf))]  # type: ignore[arg-type]
+    return near, lambda logs: logs - 2 * heaviest * jnp.log(ratio)
+
+
 def _shape_of(stack: Law, size: int) -> _Shape | None:
     leaf = stack
     while isinstance(leaf, Product):
@@ -108,9 +128,14 @@ def _shape_of(stack: Law, size: int) -> _Shape | None:
 
 def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> jax.Array:
     shape = shape._replace(peak=shape.peak + offsets.astype(dtype))
-    x = points[0].reshape(len(points[0]), -1).astype(dtype)
+    wide = points[0].reshape(len(points[0]), -1)
+    x = wide.astype(dtype)
     if x.shape[1] == 1:
-        square = _square(shape.loc, shape.whiten.reshape(-1, 1), x[:, 0])
+        # Quadrature needs the digits that rounding a node takes away.
+        info = jnp.finfo(dtype)
+        rest = jax.lax.stop_gradient(wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant))
+        x, rest = settled(x[:, 0]), settled(rest[:, 0].astype(dtype))
+        square = _square(shape.loc, shape.whiten.reshape(-1, 1), x, rest)
         return _from_square(square, shape.peak, shape.power)
     gap = x.T - shape.loc[:, :, None]
     if shape.whiten.ndim == 2:
@@ -123,17 +148,17 @@ def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> 
 
 
 @jax.custom_jvp
-def _square(loc: jax.Array, whiten: jax.Array, x: jax.Array) -> jax.Array:
-    return ((x - loc) * whiten) ** 2
+def _square(loc: jax.Array, whiten: jax.Array, x: jax.Array, rest: jax.Array) -> jax.Array:
+    return ((x - loc + rest) * whiten) ** 2
 
 
 @functools.partial(_square.defjvp, symbolic_zeros=True)
 def _square_jvp(primals: Any, tangents: Any) -> Any:
     """In terms of z alone, so that the backward pass stores one K × N array and not three."""
-    loc, whiten, x = primals
+    loc, whiten, x, rest = primals
     zero = jax.custom_derivatives.SymbolicZero
-    d_loc, d_whiten, d_x = (0.0 if isinstance(t, zero) else t for t in tangents)
-    z = (x - loc) * whiten
+    d_loc, d_whiten, d_x, _ = (0.0 if isinstance(t, zero) else t for t in tangents)
+    z = (x - loc + rest) * whiten
     return z * z, z * (2 * whiten * (d_x - d_loc) + z * (2 * d_whiten / whiten))
 
 

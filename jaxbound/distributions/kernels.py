@@ -53,6 +53,16 @@ def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:
     return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], out)
 
 
+def settled(row: jax.Array, like: jax.Array | None = None) -> jax.Array:
+    """`row`, computed once. Otherwise XLA repeats the steps that made it for each component.
+
+    XLA drops `optimization_barrier` before it fuses, but it never repeats a division. So divide by
+    ones that it cannot foresee, made from `like` if `row` is a tangent.
+    """
+    like = row if like is None else like
+    return row / jnp.where(like == like, 1, 2).astype(row.dtype)
+
+
 def log_add(logs: jax.Array) -> jax.Array:
     """log Σ exp over the first axis, with a zero derivative where every term is -inf."""
     peak = jax.lax.stop_gradient(logs.max(0))
@@ -93,8 +103,8 @@ def _log_mix_jvp(terms: Terms, cost: int, primals: Any, tangents: Any) -> Any:
         if jax.tree.leaves(d_points):
             moved = _partial_jvp(terms, args, (fixed_params, None, d_points))[1]
             d_logs += jnp.where(used[:, None], moved, 0)
-        shares = jnp.exp(jnp.minimum(logs - out.astype(logs.dtype), 40))
-        return (shares * d_logs).sum(0).astype(weights.dtype)
+        shares = jnp.exp(jnp.minimum(logs - settled(out.astype(logs.dtype)), 40))
+        return settled((shares * d_logs).sum(0), out).astype(weights.dtype)
 
     rows = (points, d_points, jnp.where(jnp.isfinite(out), out, jnp.inf))
     return out, map_blocks(block, rows, cost)

@@ -57,6 +57,11 @@ def mapped_axes(d: Any) -> int:
     return max(ranks, default=len(d.batch_shape)) - len(d.batch_shape)
 
 
+def is_single(d: Any) -> bool:
+    """Whether `d` is surely one distribution, and not a batch."""
+    return d.batch_shape == () and mapped_axes(d) == 0
+
+
 def _spread(boxed: Any, own_axes: list[int], declared: Shape) -> tuple[Any, Shape]:
     leaves, tree = flatten(boxed)
     cuts = [max(jnp.ndim(leaf) - own, 0) for leaf, own in zip(leaves, own_axes, strict=True)]

@@ -12,6 +12,8 @@ from jaxbound.core import result, static
 from jaxbound.core.gradients import graft, refuse_gradient
 from jaxbound.distributions import supports
 from jaxbound.distributions.boxes import unbox
+from jaxbound.distributions.draws import builtin_name
+from jaxbound.distributions.family import Family
 from jaxbound.distributions.kernels import log_add
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits, all_of_row, each
 
@@ -38,6 +40,8 @@ class Product(Law):
         return Product(traits, factors)
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
+        if isinstance(self.factors, Family) and builtin_name(self.factors.dist) == "Normal":
+            return self._of_kind(kind, _diagonal_normal(self.factors.dist, x))
         axes = (0, 1, None if isinstance(kind, int) else 1)
         return jax.vmap(type(self.factors).log_density, axes, 1)(self.factors, x, kind).sum(1)
 
@@ -63,6 +67,14 @@ class Product(Law):
         size, count = masses.shape
         choices = np.arange(self.traits.atoms)[:, None] // count ** np.arange(size) % count
         return points[np.arange(size), choices], masses[np.arange(size), choices].prod(1)
+
+
+def _diagonal_normal(d: Any, x: jax.Array) -> jax.Array:
+    """The square expanded about the current mean, so that both passes are matrix-vector products."""
+    centre, precision = jax.lax.stop_gradient(1.0 * d.loc), 1.0 / d.scale**2
+    y, shift = x - centre, d.loc - centre
+    constant = (shift**2 * precision + jnp.log(2 * jnp.pi / precision)).sum()
+    return graft(jnp.zeros(len(x)), y @ (shift * precision)) - ((y * y) @ precision + constant) / 2
 
 
 @result

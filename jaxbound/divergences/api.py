@@ -12,7 +12,8 @@ from numpyro.distributions import Distribution, TransformedDistribution
 
 from jaxbound.core import Status, choose, flag, is_concrete, need_key, whole_number
 from jaxbound.core.gradients import safe_sqrt, spoil
-from jaxbound.core.staging import flatten, in_float64
+from jaxbound.core.staging import flatten, in_float64, scalar_in_float64
+from jaxbound.distributions import members
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.boxes import Box, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, is_valid, single_transforms
@@ -131,9 +132,8 @@ def options_for(method: str, num_samples: int | None) -> Options:
 
 
 def kernel_dtype(event_shape: tuple[int, ...], options: Options) -> str:
-    """The precision inside mixtures. Quadrature follows tails further than float32 can."""
-    sampled = math.prod(event_shape) > 1 or options.method in ("qmc", "mc")
-    return options.dtype if sampled else "float64"
+    """The precision of the work on each task."""
+    return options.dtype if math.prod(event_shape) > 1 else "float64"
 
 
 def raise_if_invalid(status: Any, boxes: dict[str, Any]) -> None:
@@ -213,7 +213,7 @@ def _compiled(
             raise ValueError(
                 f"p has event shape {shapes['p']} but q has event shape {shapes['q']}."
             )
-        batches = {k: as_laws(v, kernel_dtype(shapes["p"], options)) for k, v in boxes.items()}
+        batches = {k: as_laws(v, options.dtype) for k, v in boxes.items()}
         shape = common_shape(**{name: batch.shape for name, batch in batches.items()})
         if rule is not None:
             extra = jnp.broadcast_to(jnp.asarray(rule(*unbox(list(boxes.values()))), float), shape)
@@ -223,4 +223,5 @@ def _compiled(
         group = 2**22 // (1 if rule else methods.points_held(integrand, laws, options))
         return map_members(member, list(batches.values()), extra, group=group)
 
-    return in_float64(run, boxes, key)
+    single = all(members.is_single(unbox(boxed)) for boxed in boxes.values())
+    return (scalar_in_float64 if single else in_float64)(run, boxes, key)

@@ -29,7 +29,8 @@ class Integrand(NamedTuple):
 
 
 def _half_difference(logs: jax.Array, log_weight: jax.Array) -> jax.Array:
-    return (jnp.exp(logs[0]) - jnp.exp(logs[1])) / 2
+    p, q = jnp.exp(logs)
+    return (p - q) / 2
 
 
 def _squared_root_difference(logs: jax.Array, log_weight: jax.Array) -> jax.Array:
@@ -41,7 +42,8 @@ def _relative_entropy(logs: jax.Array, log_weight: jax.Array) -> jax.Array:
     a, b = logs
     finite = jnp.isfinite(a) & jnp.isfinite(b)
     log_ratio = jnp.where(finite, a, 0) - jnp.where(finite, b, 0)
-    value = jnp.exp(a) * (log_ratio - 1) + jnp.exp(b)
+    p, q = jnp.exp(logs)
+    value = p * (log_ratio - 1) + q
     return jnp.where((b == -jnp.inf) & (a > VANISHING / 2), jnp.inf, value)
 
 

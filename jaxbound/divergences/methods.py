@@ -111,7 +111,11 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
             found = sums.values[0], sums.masses, sums.errors[0], converged
             return _finish(integrand, laws, "exact" if way == "sum" else way, *found)
     key = need_key(key, f"estimate {integrand.name} by sampling")
-    found = sampling.average(integrand, laws, key, options.budget, way == "qmc")
+    exact_hellinger = closed_form(SQUARED_HELLINGER, laws) if way == "qmc" else None
+    known = None
+    if integrand is TV and exact_hellinger and not deterministic.is_discrete(laws):
+        known = estimate(SQUARED_HELLINGER, laws, None, options._replace(method="auto")).value
+    found = sampling.average(integrand, laws, key, options.budget, way == "qmc", known)
     return _finish(integrand, laws, way, *found)
 
 

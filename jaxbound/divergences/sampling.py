@@ -18,7 +18,8 @@ from jaxbound.core.gradients import graft, refuse_gradient
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.kernels import log_add
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row
-from jaxbound.divergences.integrands import KL, Integrand
+from jaxbound.divergences.aligned import Aligned, align
+from jaxbound.divergences.integrands import KL, SQUARED_HELLINGER, Integrand
 from jaxbound.divergences.motion import Motion, carry, motion_of
 from jaxbound.divergences.sobol import uniforms
 
@@ -57,16 +58,20 @@ class Design(NamedTuple):
         together = max(n for n in range(1, min(fits, replicates) + 1) if replicates % n == 0)
         return Design(replicates, count, together, quasi)
 
-    def draw(self, law: Law, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def draw(self, law: Law, key: jax.Array, aligned: Aligned | None = None) -> tuple[Any, Any]:
         """The points of `together` replicates, one after another, and their kinds."""
         uniform_key, spare_key = jax.random.split(key)
         dims, total = law.traits.uniforms, self.together * self.length
         u = uniforms(uniform_key, self.together, self.length, dims, self.quasi).reshape(total, dims)
-        return jax.vmap(jax.lax.stop_gradient(law).draw)(u, jax.random.split(spare_key, total))
+        if aligned is None:
+            return jax.vmap(jax.lax.stop_gradient(law).draw)(u, jax.random.split(spare_key, total))
+        x = aligned.draw(u).reshape(total, *law.traits.event_shape)
+        return x, jnp.full(x.shape, CONTINUOUS)
 
     def points(self, laws: Sequence[Law], motion: Motion | None, key: jax.Array) -> Points:
         """Every law's points, with every law's density at all of them."""
-        drawn = map(self.draw, laws, jax.random.split(key, len(laws)))
+        forms = (self.quasi and align(laws)) or [None] * len(laws)
+        drawn = map(self.draw, laws, jax.random.split(key, len(laws)), forms)
         x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
         kind = kind_argument(laws, kinds)
         moved, log_slope = carry(motion, x, kind)
@@ -135,9 +140,18 @@ def _first_order_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def average(
-    integrand: Integrand, laws: Sequence[Law], key: jax.Array, budget: int | None, quasi: bool
+    integrand: Integrand,
+    laws: Sequence[Law],
+    key: jax.Array,
+    budget: int | None,
+    quasi: bool,
+    known: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The integral, the mass found for each law, the standard error, and whether it converged."""
+    """The integral, the mass found for each law, the standard error, and whether it converged.
+
+    `known` is the exact squared Hellinger distance, if there is one. Its integrand is so like TV's
+    that, as a control variate, it removes about three quarters of the variance.
+    """
     design = Design.of(laws, budget or default_budget(laws, quasi), quasi)
     motion = motion_of(laws)
 
@@ -151,10 +165,16 @@ def average(
         evidence = [design.by_replicate(row) for row in (seen**2, seen**4, points.lost * 1.0)]
         evidence.append(design.by_replicate(seen, jnp.max))
         masses = design.by_replicate(jnp.exp(points.logs))
-        return design.by_replicate(terms), masses, jnp.stack(evidence, 1)
+        control = None
+        if known is not None:
+            other = SQUARED_HELLINGER.pointwise(points.logs, points.log_weight) - known
+            control = [design.by_replicate(row) for row in (other, other * terms, other**2)]
+        return design.by_replicate(terms), masses, jnp.stack(evidence, 1), control
 
     points_key, probe_key = jax.random.split(key)
-    means, masses, evidence = design.repeat(replicates, points_key)
+    means, masses, evidence, control = design.repeat(replicates, points_key)
+    if control is not None:
+        means -= _slopes(*jax.lax.stop_gradient((means, *control))) * control[0]
     value, total = means.mean(), design.replicates * design.length * len(laws)
     (second, fourth, lost), peak = evidence[:, :3].mean(0), evidence[:, 3].max()
     # Replicates that all miss a rare event agree. So the error is at least one point's worth.
@@ -165,6 +185,13 @@ def average(
     if integrand is KL:
         value = jnp.where(_kl_diverges(laws, probe_key), jnp.inf, value)
     return value, masses.mean(0), stderr, converged
+
+
+def _slopes(y: jax.Array, x: jax.Array, xy: jax.Array, xx: jax.Array) -> jax.Array:
+    """For each replicate, the slope of y on x in all the others, so that using it adds no bias."""
+    y, x, xy, xx = ((moment.sum() - moment) / (len(moment) - 1) for moment in (y, x, xy, xx))
+    spread = xx - x**2
+    return jnp.where(spread > 1e-9 * xx, (xy - x * y) / spread, 0)
 
 
 def _on_an_end(laws: Sequence[Law], x: jax.Array, kinds: jax.Array) -> jax.Array:

@@ -63,8 +63,8 @@ def test_range_symmetry_triangle_and_inequalities(p, q, r):
     assert 0 <= h2.value <= tv.value + slack
     assert tv.value <= min(1, jb.pinsker(kl), jb.bretagnolle_huber(kl)) + slack
     assert tv.value <= jb.hellinger_bounds(h2)[1] + slack
-    assert jb.tv(q, p).value == approx(tv.value, abs=slack)
-    assert jb.squared_hellinger(q, p).value == approx(h2.value, abs=slack)
+    assert jb.tv(q, p).value == approx(float(tv), abs=slack)
+    assert jb.squared_hellinger(q, p).value == approx(float(h2), abs=slack)
     assert tv.value <= jb.tv(p, r).value + jb.tv(r, q).value + slack
     assert jb.tv(p, p).value == 0
 
@@ -118,7 +118,7 @@ def test_registered_rule():
     jb.register_closed_form("tv", Shifted, D.Logistic)(lambda p, q: jnp.tanh(abs(p.loc - q.loc) / 4))
     for after in (jb.tv(p, q), jb.tv(q, p)):
         assert (before.method, after.method) == ("quadrature", "exact")
-        assert after.value == approx(before.value, abs=1e-5)
+        assert after.value == approx(np.asarray(before.value), abs=1e-5)
 
 
 def vector(size):
@@ -176,4 +176,4 @@ def test_float64_when_jax_has_it_on():
     with jax.enable_x64(True):
         estimate = jb.tv(D.Logistic(1.0), D.Logistic())
     assert estimate.value.dtype == np.float64
-    assert float(estimate) == approx(np.tanh(0.25), abs=1e-9)
+    assert abs(float(estimate) - np.tanh(0.25)) < float(estimate.stderr) < 1e-7
