@@ -1,27 +1,112 @@
 """Posterior predictives: the mixture of a likelihood over parameter draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro import handlers
 from numpyro.distributions import Distribution
+from numpyro.infer import Predictive
 
+from jaxbound.core import need_key, whole_number
 from jaxbound.distributions.mixture import Mixture, mixture_of_draws
 
 
-def predictive(likelihood: Callable[[Any], Distribution], draws: Any) -> Mixture:
-    """The posterior predictive (1/S) Σₛ likelihood(drawₛ).
+def predictive(
+    likelihood: Callable[..., Any],
+    draws: Any,
+    *,
+    site: str | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    new_task: str | Collection[str] = (),
+    guide: Callable[..., Any] | None = None,
+    num_draws: int = 1000,
+    key: jax.Array | None = None,
+) -> Mixture:
+    """The posterior predictive (1/S) Σₛ likelihood(drawₛ), from a function or a numpyro model.
 
     Args:
-        likelihood: Maps one draw, a dict of arrays, to the distribution of an observation.
+        likelihood: Maps one draw, a dict of arrays, to the distribution of an observation. With
+            `site`, it is a numpyro model.
         draws: A dict of arrays whose leading axis indexes the S draws, or an `MCMC` that has run.
+            With `guide`, the result of `SVI.run` or its parameters.
+        site: The name of the model's observed site. Its batch axes become covariate points.
+        args: The arguments to call the model and the guide with. They say what to predict.
+        kwargs: Their keyword arguments.
+        new_task: The latent sites that belong to a task, or the name of their plate. They are drawn
+            afresh given each draw of the others, which predicts a task that was not seen. By
+            default every site keeps its posterior, which predicts a task that was.
+        guide: An SVI guide to draw from.
+        num_draws: How many draws to take from it.
+        key: A random key. Only `new_task` and `guide` need one.
 
     Example:
         >>> draws = {"mean": jnp.array([-0.1, 0.0, 0.2])}
         >>> p = jb.predictive(lambda draw: dist.Normal(draw["mean"], 1.0), draws)
     """
-    return mixture_of_draws(likelihood, as_draws(draws), None)
+    kwargs, fresh = dict(kwargs or {}), {new_task} if isinstance(new_task, str) else set(new_task)
+    if site is None and (fresh or (guide is None and (len(args) or kwargs))):
+        raise ValueError("args, kwargs and new_task are for a numpyro model: name its site= too.")
+    if fresh or guide is not None:
+        guide_key, task_key = jax.random.split(need_key(key, "draw a new task or from a guide"))
+    else:
+        guide_key = task_key = jax.random.key(0)  # It only fills in outcomes that are discarded.
+    params = {}
+    if guide is not None:
+        params, count = getattr(draws, "params", draws), whole_number("num_draws", num_draws)
+        draws = Predictive(guide, params=params, num_samples=count)(guide_key, *args, **kwargs)
+    elif hasattr(draws, "losses") and hasattr(draws, "params"):
+        raise ValueError("draws is the result of SVI, so pass its guide= too.")
+    draws = as_draws(draws)
+    if site is None:
+        return mixture_of_draws(likelihood, draws, None)
+
+    def at_site(keyed: tuple[Any, jax.Array]) -> Distribution:
+        draw, key = keyed
+
+        def value(message: Any) -> Any:
+            if message["type"] == "param":
+                return params.get(message["name"], draw.get(message["name"]))
+            kept = message["type"] == "sample" and not fresh & _names(message)
+            return draw.get(message["name"]) if kept else None
+
+        model = handlers.substitute(handlers.seed(likelihood, key), substitute_fn=value)
+        trace = handlers.trace(model).get_trace(*args, **kwargs)
+        _check_sites(trace, site, fresh, {*draw, *params})
+        return trace[site]["fn"]
+
+    keys = jax.random.split(task_key, len(jax.tree.leaves(draws)[0]))
+    return mixture_of_draws(at_site, (draws, keys), None)
+
+
+def _names(message: Any) -> set[str]:
+    """The name of a site, and those of its plates."""
+    return {message["name"], *(plate.name for plate in message.get("cond_indep_stack", ()))}
+
+
+def _check_sites(trace: Any, site: str, fresh: set[str], known: set[str]) -> None:
+    """No site that `site` may depend on can fall back on its prior unless it was asked to."""
+    samples = [name for name, message in trace.items() if message["type"] == "sample"]
+    if site not in samples:
+        raise ValueError(f"site must be one of the model's sample sites, {samples}; got {site!r}.")
+    latent = [
+        message
+        for message in list(trace.values())[: list(trace).index(site)]
+        if message["type"] == "param"
+        or (message["type"] == "sample" and not message["is_observed"])
+    ]
+    names = {name for message in latent if message["type"] == "sample" for name in _names(message)}
+    if strays := fresh - names:
+        raise ValueError(
+            f"new_task names {sorted(strays)}, but the latent sites and plates before {site!r} are "
+            f"{sorted(names)}."
+        )
+    if missing := [m["name"] for m in latent if m["name"] not in known and not fresh & _names(m)]:
+        raise ValueError(
+            f"draws has no values for {missing}. If they belong to a task, list them in new_task."
+        )
 
 
 def as_draws(draws: Any) -> Any:

@@ -23,6 +23,7 @@ from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.sampling import Design, kind_argument
 
 MOST_ENTRIES = 2**28
+CANDIDATES = 16  # Pairs that a search on the table hands on, to be measured accurately.
 
 
 def as_blends(boxed: Box) -> Batch:

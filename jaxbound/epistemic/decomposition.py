@@ -45,8 +45,8 @@ class Decomposition(Result):
         deviations: T, from the barycenter of those tasks to each of them.
         dispersion: M2, the mean of T².
         mean_error: The mean of e.
-        least_probability: The least probability that a categorical or binned predictor gives an
-            outcome. Zero for other predictors.
+        least_probability: The least probability that the predictor gives an outcome of categorical
+            or binned tasks. None for other tasks.
         stderr: The numerical error of each distance. It leaves out the sampling of tasks and rows.
         status: `Status` bits. `message` puts them in words.
         tasks: The tasks that `errors` refers to.
@@ -64,7 +64,7 @@ class Decomposition(Result):
     deviations: jax.Array
     dispersion: jax.Array
     mean_error: jax.Array
-    least_probability: jax.Array
+    least_probability: Any
     stderr: Terms
     status: jax.Array
     tasks: Tasks

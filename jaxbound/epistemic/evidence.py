@@ -38,7 +38,7 @@ def evaluate(e: Evidence, at: jax.Array, confidence: Any, method: str, tail: boo
     dtype = e.errors.dtype
 
     def one(e: Evidence, confidence: Any, at: jax.Array) -> jax.Array:
-        bad = ~(FINITE if tail else OPEN_UNIT).holds(at) | jnp.isnan(e.errors).any()
+        bad = ~(FINITE if tail else OPEN_UNIT).holds(at) | jnp.isnan(e.errors.sum() + sum(e.terms))
         if confidence is not None:
             bad |= ~OPEN_UNIT.holds(confidence)
         if confidence is not None and not e.population:

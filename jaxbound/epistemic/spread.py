@@ -185,7 +185,7 @@ def _diameter(boxed: Box, key: jax.Array, dtype: str) -> jax.Array:
         fixed = jax.lax.stop_gradient(batch)
         masses = cells.masses([fixed], key, 2**12).astype(dtype)
         found, partners = cells.farthest(masses, cells.task_weights(fixed) > 0, 1 - 1e-7)
-        rows = jnp.argsort(-found)[:_STARTS]
+        rows = jnp.argsort(-found)[: cells.CANDIDATES]
         widest = cells.between([batch, batch], [rows, partners[rows]], key, dtype).max()
         return spoil(widest, ~cells.all_valid(batch), batch.law)
 

@@ -46,7 +46,7 @@ _PAIRS = (
 @functools.partial(jax.jit, static_argnames="options")
 def measure(
     boxes: dict[str, Box], edges: Any, key: Any, options: Options
-) -> tuple[Terms, Terms, jax.Array, jax.Array]:
+) -> tuple[Terms, Terms, Any, jax.Array]:
     """The terms, their errors, the predictor's least probability, and a status.
 
     `boxes` holds the "predictor" and the "source" barycenter, and may hold "best" and "target".
@@ -120,5 +120,6 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> A
         return Terms(*flat[: len(pairs)], *by_task)
 
     predictor = batches["predictor"].law
-    least = predictor.probs.min() if isinstance(predictor, Table) else jnp.zeros(())
+    tabular = isinstance(predictor, Table) and isinstance(simplify(batches[last]).law, Table)
+    least = predictor.probs.min() if tabular else None
     return as_terms(values), as_terms(jax.lax.stop_gradient(errors)), least, status

@@ -1,7 +1,9 @@
 """Problems that meet the paper's hypotheses and break its bounds."""
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
+from scipy import stats
 from scipy.linalg import hadamard
 
 import jaxbound as jb
@@ -47,3 +49,37 @@ def test_no_constant_repairs_it():
     assert d.margin(0.1, "published") == pytest.approx(0.327, abs=5e-4)
     assert d.margin(0.1) == pytest.approx(0.4)
     assert "no guarantee" in d.report(methods="published")
+
+
+def test_published_cross_entropy_and_hellinger_margins_fail():
+    probs, d = rotations([0.02, 0.49, 0.49])
+    kl = stats.entropy(probs[0], np.full(3, 1 / 3))
+    assert (
+        kl >= 2 * 3 * 0.23**2
+    )  # The paper's margin, which is said to fail at most 92.8% of tasks.
+    assert jb.loss_margins(d, 0.928, "published").kl < kl <= jb.loss_margins(d, 0.928).kl
+
+    probs, d = rotations([0.995] + [0.001] * 5)
+    squared = 1 - np.sqrt(probs[0] / 6).sum()
+    assert jb.loss_margins(d, 0.913, "published").squared_hellinger < squared
+    assert squared <= jb.loss_margins(d, 0.913).squared_hellinger
+
+
+def test_published_law_neighbourhood_fails():
+    def coins(heads, weights=None):
+        return jb.Tasks(dist.Bernoulli(np.array(heads)), weights, population=True)
+
+    source, target = coins([0.09, 0.11]), coins([0.09, 0.11, 0.9], [0.45, 0.45, 0.1])
+    truth = jb.decompose(dist.Bernoulli(0.1), source, target)
+    epsilon, beta = jb.least_epsilon(source, target, "law"), jb.beta(source, target)
+    np.testing.assert_allclose([epsilon, beta, truth.shift], [0.1, 1.8, 0.08], rtol=1e-5)
+    assert truth.tail_probability(0.8 - 1e-5) == pytest.approx(0.1)
+
+    d = jb.decompose(dist.Bernoulli(0.1), source)
+    near = jb.neighbourhood(d, 0.1, "law", beta=beta, shift=truth.shift)
+    assert near.tail_probability(0.72 + 0.08, "published") == pytest.approx(0.0351, abs=5e-5)
+    assert near.tail_probability(0.72 + 0.08) == pytest.approx(0.1)
+    assert near.margin(0.05, "published") < 0.8 <= near.margin(0.05)
+    assert near.margin(0.1) == pytest.approx(0.01)
+    # Lemmas 7 and 11.
+    assert jb.variability(target).lower > beta * (jb.variability(source).upper + epsilon**2)

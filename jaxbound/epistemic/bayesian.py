@@ -1,0 +1,88 @@
+"""Bayesian transfer: bounds on the lack of convergence C from the posterior."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions import Distribution
+
+from jaxbound.core import UNIT, Status, as_floats, poison
+from jaxbound.distributions import Mixture
+from jaxbound.divergences import Estimate, tv
+from jaxbound.epistemic.decomposition import Decomposition, decompose, require_decomposition
+from jaxbound.epistemic.tasks import Tasks
+
+
+def parameter_convergence(
+    posterior: Distribution,
+    best: Distribution,
+    *,
+    key: jax.Array | None = None,
+    num_samples: int | None = None,
+) -> Estimate:
+    """C^Θ = TV(posterior, best), between distributions of the parameters. It bounds C.
+
+    It is 1 for a point mass against a continuous posterior. There, use `expected_convergence`.
+
+    Args:
+        posterior: The posterior over the parameters, as one distribution with no batch axes.
+        best: The parameter distribution whose predictive is the best approximation.
+        key: A random key, for parameters in several dimensions.
+        num_samples: The budget of points.
+    """
+    found = tv(posterior, best, key=key, num_samples=num_samples)
+    if found.value.ndim:
+        raise ValueError(
+            f"The parameter distributions have batch shape {found.value.shape}, but C^Θ is between "
+            "joint distributions. Use .to_event() to join independent parameters."
+        )
+    return dataclasses.replace(found, name="parameter_convergence")
+
+
+def expected_convergence(
+    predictor: Mixture,
+    best: Distribution,
+    *,
+    key: jax.Array | None = None,
+    num_samples: int | None = None,
+) -> Estimate:
+    """E_posterior TV(P_θ, best), over the draws of a posterior predictive. It bounds C.
+
+    Unlike C^Θ, it tends to zero as the posterior contracts on the best parameters.
+
+    Args:
+        predictor: The posterior predictive, from `predictive`.
+        best: The best approximation, a distribution of the outcome.
+        key: A random key, for outcomes in several dimensions.
+        num_samples: The budget of points.
+    """
+    d = decompose(best, Tasks.from_mixture(predictor), key=key, num_samples=num_samples)
+    stderr = (d.tasks.weights * d.stderr.errors).sum()
+    method = "qmc" if predictor.event_shape else "quadrature"
+    return Estimate(d.mean_error, stderr, d.status, "expected_convergence", method)
+
+
+def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decomposition:
+    """The same decomposition, with a Bayesian bound in place of C in every decomposed margin.
+
+    Args:
+        decomposition: From `decompose`, with `best`.
+        convergence: From `parameter_convergence` or `expected_convergence`, or a number. Both are
+            at least C, so where numerical error puts it below C, C is kept.
+    """
+    d = require_decomposition(decomposition)
+    if not d.has_best:
+        raise ValueError("A bound on C needs C apart from B: call decompose with best=.")
+    value = as_floats("convergence", getattr(convergence, "value", convergence))
+    status = d.status | getattr(convergence, "status", 0)
+    status |= UNIT.check("convergence", value, Status.INVALID_SETTING)
+    if value.shape != d.convergence.shape:
+        raise ValueError(f"convergence must have shape {d.convergence.shape}, not {value.shape}.")
+    error = jnp.maximum(d.stderr.convergence, getattr(convergence, "stderr", 0))
+    return dataclasses.replace(
+        d,
+        convergence=poison(jnp.maximum(value, d.convergence), status),
+        stderr=d.stderr._replace(convergence=error),
+        status=status,
+    )

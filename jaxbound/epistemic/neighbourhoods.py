@@ -1,0 +1,235 @@
+"""Margins before any target task is seen, for shifts within a total variation neighbourhood."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core import (
+    FINITE,
+    OPEN_UNIT,
+    UNIT,
+    Result,
+    Rule,
+    Status,
+    as_floats,
+    choose,
+    is_concrete,
+    poison,
+    result,
+    static,
+    table,
+)
+from jaxbound.core.gradients import spoil
+from jaxbound.core.staging import in_float64
+from jaxbound.distributions.boxes import Box, box
+from jaxbound.distributions.mixture import working_dtype
+from jaxbound.epistemic import cells, margins, report
+from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
+from jaxbound.epistemic.evidence import METHODS
+from jaxbound.epistemic.spread import diameter, key_or_fixed, variability
+from jaxbound.epistemic.tasks import Tasks, require_tasks
+
+_METHODS = {"task": ("worst", "diameter", "published"), "law": METHODS}
+_ASSUMPTIONS = {
+    "task": "It assumes that every target task is within epsilon of one of these source tasks.",
+    "law": "It assumes that the source and target task distributions are within epsilon.",
+}
+_AT_LEAST_ONE = Rule(lambda x: (x >= 1) & (x < float("inf")), "finite and at least 1")
+_SAME = 1e-6  # Tasks that are nearer than this are one task.
+
+
+@result
+class Neighbourhood(Result):
+    """Margins for every target within `epsilon` of the source. See `neighbourhood`.
+
+    Attributes:
+        decomposition: The predictor's decomposition on the source tasks.
+        epsilon: The radius.
+        beta: β, or None.
+        shift: The D of the published bound, or None.
+        status: `Status` bits.
+        model: "task" or "law".
+        nested: Whether no task has more than β times its source weight in the target.
+    """
+
+    decomposition: Decomposition
+    epsilon: jax.Array
+    beta: Any
+    shift: Any
+    status: jax.Array
+    model: str = static()
+    nested: bool = static()
+
+    @property
+    def task_margins(self) -> jax.Array:
+        """For each source task, a sure bound on the error on any task within `epsilon` of it."""
+        return poison(self.decomposition.errors + self.epsilon[..., None], self.status)
+
+    def margin(self, delta: Any, method: str | None = None, *, confidence: Any = None) -> jax.Array:
+        """An m with Pr(e > m) ≤ delta for a target task. 1 or more is vacuous.
+
+        Args:
+            delta: A level, or an array of levels.
+            method: For the "task" model, "worst" (the default) is the greatest source error plus ε
+                and "diameter" is B + C + diam + ε; both hold surely, whatever `delta` is. For the
+                "law" model it is a method of `Decomposition.margin`, "quantile" by default, which
+                is applied at the level delta - ε. "published" is **no guarantee** in either model.
+            confidence: As in `Decomposition.margin`.
+        """
+        delta = as_floats("delta", delta)
+        if is_concrete(delta):
+            OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
+        return self._evaluate(delta, method, confidence, tail=False)
+
+    def tail_probability(
+        self, margin: Any, method: str | None = None, *, confidence: Any = None
+    ) -> jax.Array:
+        """A bound on Pr(e > margin) for a target task: the inverse of `margin`."""
+        margin = as_floats("margin", margin)
+        if is_concrete(margin):
+            FINITE.check("margin", margin, Status.INVALID_SETTING)
+        return self._evaluate(margin, method, confidence, tail=True)
+
+    def _evaluate(self, at: Any, method: str | None, confidence: Any, tail: bool) -> jax.Array:
+        if self.status.ndim:  # A batch of results from vmap, whose axes come first.
+            return jax.vmap(lambda one: one._evaluate(at, method, confidence, tail))(self)
+        d, known = self.decomposition, _METHODS[self.model]
+        method = choose("method", known[0] if method is None else method, known)
+        if method == "published":
+            if confidence is not None:
+                raise ValueError('The "published" margin is no guarantee, so it has no confidence.')
+            rule = margins.moment_tail if tail else margins.moment_margin
+            value = rule(*self._published(), at, one_sided=False)
+        elif self.model == "task":
+            if method == "worst":
+                sure = jnp.where(d.tasks.weights > 0, d.errors, 0).max() + self.epsilon
+            else:
+                sure = d.bias + d.convergence + diameter(d.tasks) + self.epsilon
+            value = jnp.where(at >= sure, 0.0, 1.0) if tail else sure + jnp.zeros_like(at)
+        elif tail:
+            level = d.tail_probability(at, method, confidence=confidence)
+            value = jnp.minimum(level + self.epsilon, level * self.beta if self.nested else 1)
+            value = jnp.where(at >= 1, 0, jnp.minimum(value, 1))
+        else:
+            level = at - self.epsilon / margins.ROUNDING
+            level = jnp.maximum(level, at / self.beta) if self.nested else level
+            usable = OPEN_UNIT.holds(level)
+            found = d.margin(jnp.where(usable, level, 0.5), method, confidence=confidence)
+            value = jnp.where(usable, found, 1.0)
+        bad = ~jnp.asarray((FINITE if tail else OPEN_UNIT).holds(at))
+        return poison(spoil(value, bad, (d.errors, d.convergence, self.epsilon)), self.status)
+
+    def _published(self) -> tuple[jax.Array, jax.Array]:
+        """B + C + D, and the paper's bound on the target's variability."""
+        if self.beta is None:
+            raise ValueError('The "published" margin needs beta: pass it to jb.neighbourhood.')
+        d = self.decomposition
+        reach = self.epsilon + (diameter(d.tasks) if self.model == "task" else 0)
+        centre = d.bias + d.convergence + (reach if self.shift is None else self.shift)
+        return centre, self.beta * (variability(d.tasks).lower + reach**2)
+
+    def __str__(self) -> str:
+        title = f"Epistemic error within a {self.model} neighbourhood of the source"
+        if not is_concrete(self):
+            return f"{title} (traced)"
+        d, rows = self.decomposition, [("epsilon", self.epsilon, "")]
+        sure = self.model == "task" and not self.status.any()
+        standing = "guarantee" if sure else report.standing(d, "quantile")
+        for delta in (0.1,) if sure else (0.1, 0.25, 0.5):
+            label = "sure margin" if sure else f"{report.percent(1 - delta)} margin"
+            rows.append((label, self.margin(delta), report.verdict(self.margin(delta), standing)))
+        notes = [f"Status: {self.message}.", _ASSUMPTIONS[self.model], *report.scope(d)]
+        return table(title, rows, notes)
+
+
+def neighbourhood(
+    decomposition: Decomposition,
+    epsilon: Any,
+    model: str = "task",
+    *,
+    beta: Any = None,
+    nested: bool = False,
+    shift: Any = None,
+) -> Neighbourhood:
+    """Margins from the source tasks and a radius ε alone.
+
+    - "task": every target task is within ε in TV of one of these source tasks, in any proportions.
+      Then e ≤ (the error on that source task) + ε.
+    - "law": the target task distribution is within ε in TV of the source's, as when up to a share ε
+      of the tasks is replaced by anything. Then Pr_target(e > m) ≤ Pr_source(e > m) + ε.
+
+    Args:
+        decomposition: `decompose(predictor, source)`, with no target. For the Bayesian forms, pass
+            it through `bayesian_transfer` first.
+        epsilon: The radius, from 0 to 1.
+        model: "task" or "law".
+        beta: β, as from `beta`. Only the published bound and `nested` use it.
+        nested: For the "law" model, states that no task has more than β times its source weight in
+            the target. Then also Pr_target(e > m) ≤ β Pr_source(e > m).
+        shift: D, for the published bound only. By default it is its bound, diam + ε or ε.
+    """
+    d = require_decomposition(decomposition)
+    if d.held_out:
+        raise ValueError("A neighbourhood stands in for the target: call decompose without one.")
+    if nested and (beta is None or model != "law"):
+        raise ValueError('nested=True needs beta and model="law".')
+    given = {"epsilon": (epsilon, UNIT), "beta": (beta, _AT_LEAST_ONE), "shift": (shift, UNIT)}
+    values: dict[str, Any] = {"beta": None, "shift": None}
+    status = d.status
+    for name, (value, rule) in given.items():
+        if value is not None or name == "epsilon":
+            value = as_floats(name, value, ndim=0)
+            status = status | rule.check(name, value, Status.INVALID_SETTING)
+            values[name] = jnp.broadcast_to(value, status.shape)
+    model = choose("model", model, _METHODS)
+    return Neighbourhood(d, **values, status=status, model=model, nested=bool(nested))
+
+
+def least_epsilon(
+    source: Tasks, target: Tasks, model: str = "task", *, key: jax.Array | None = None
+) -> jax.Array:
+    """The least radius whose `neighbourhood` of the source holds these target tasks.
+
+    For "task" it is the greatest distance from a target task to its nearest source task. For "law"
+    it is the TV between the two sets of weights, where tasks within 1e-6 count as the same. That is
+    1 for samples that share no task, so it only informs about populations.
+
+    Args:
+        source: The source tasks.
+        target: The target tasks.
+        model: "task" or "law".
+        key: Scrambles the points on which tasks are matched. By default the scramble is fixed.
+    """
+    shared_edges(require_tasks("source", source), require_tasks("target", target))
+    boxes = [box(source.barycenter), box(target.barycenter)]
+    model = choose("model", model, _METHODS)
+    return _least_epsilon(boxes, key_or_fixed(key), model, working_dtype())
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _least_epsilon(boxes: list[Box], key: jax.Array, model: str, dtype: str) -> jax.Array:
+    def measure(boxes: list[Box], key: jax.Array) -> jax.Array:
+        batches = list(map(cells.as_blends, boxes))
+        old, new = map(cells.task_weights, batches)
+        masses = cells.masses(jax.lax.stop_gradient(batches), key, 2**12).astype(dtype)
+
+        def nearest(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            gaps = jnp.where(old > 0, cells.distances_to(row, masses[: len(old)]), 2)
+            return gaps.min(), jnp.argmax(gaps <= jnp.maximum(gaps.min(), _SAME))
+
+        if model == "task":
+            gaps, partners = jax.lax.map(nearest, masses[len(old) :])
+            rows = jnp.argsort(jnp.where(new > 0, -gaps, 1))[: cells.CANDIDATES]
+            exact = cells.between(batches, [partners[rows], rows], key, dtype)
+            radius = jnp.where(new[rows] > 0, exact, 0).max()
+        else:
+            gaps, partners = jax.lax.map(nearest, masses)
+            excess = jnp.zeros_like(old).at[partners].add(jnp.append(old, -new) * (gaps <= _SAME))
+            radius = jnp.maximum(excess, 0).sum()
+        bad = ~(cells.all_valid(batches[0]) & cells.all_valid(batches[1]))
+        return spoil(radius, bad, [batch.law for batch in batches])
+
+    return in_float64(measure, boxes, key)

@@ -1,0 +1,141 @@
+"""Conjugate Bayesian linear regression, the learner of the paper's experiments."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln
+from numpyro.distributions import constraints
+
+from jaxbound.core import FINITE, POSITIVE, Status, as_floats, is_concrete, poison
+from jaxbound.core.staging import in_float64
+from jaxbound.epistemic import columns
+
+
+class NormalInverseGamma(dist.Distribution):
+    """A learner for y = xᵀβ + N(0, σ²), with β | σ² ~ N(loc, σ² V) and σ² ~ InverseGamma.
+
+    It is a distribution over the vector (β, log σ²), so `parameter_convergence` takes two of them.
+
+    Args:
+        loc: The d prior means of β.
+        covariance: V, a d × d matrix, or a number that multiplies the identity.
+        concentration: The shape of the inverse gamma distribution.
+        rate: Its scale.
+        scale_tril: In place of `covariance`, its Cholesky factor.
+
+    Example:
+        >>> prior = jb.NormalInverseGamma(jnp.zeros(2), 1.0, 20.0, 10.0)
+        >>> posterior = prior.update([[1.0, 0.5], [0.2, 1.0]], [0.4, 1.1])
+        >>> predictor = posterior.predictive([1.0, 1.0])
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+        "loc": constraints.real_vector,
+        "scale_tril": constraints.lower_cholesky,
+        "concentration": constraints.positive,
+        "rate": constraints.positive,
+    }
+    support = constraints.real_vector
+
+    def __init__(
+        self,
+        loc: Any,
+        covariance: Any = 1.0,
+        concentration: Any = 1.0,
+        rate: Any = 1.0,
+        *,
+        scale_tril: Any = None,
+    ):
+        self.loc = as_floats("loc", loc, ndim=1)
+        self.concentration = as_floats("concentration", concentration, ndim=0)
+        self.rate = as_floats("rate", rate, ndim=0)
+        size = len(self.loc)
+        given = as_floats("covariance", covariance if scale_tril is None else scale_tril)
+        given = given * np.eye(size) if given.ndim == 0 else given
+        if given.shape != (size, size):
+            raise ValueError(f"covariance must be {size} × {size}, but has shape {given.shape}.")
+        self.scale_tril = jnp.linalg.cholesky(given) if scale_tril is None else given
+        FINITE.check("loc", self.loc, Status.INVALID_PARAMETERS)
+        POSITIVE.check("concentration", self.concentration, Status.INVALID_PARAMETERS)
+        POSITIVE.check("rate", self.rate, Status.INVALID_PARAMETERS)
+        if is_concrete(self.scale_tril) and not (np.diag(self.scale_tril) > 0).all():
+            raise ValueError("covariance must be positive definite.")
+        super().__init__((), (size + 1,), validate_args=False)
+
+    @property
+    def coefficients(self) -> dist.Distribution:
+        """The marginal distribution of β, a multivariate Student-t."""
+        scale = jnp.sqrt(self.rate / self.concentration) * self.scale_tril
+        return dist.MultivariateStudentT(2 * self.concentration, self.loc, scale)
+
+    def update(self, x: Any, y: Any, *, learn_variance: bool = True) -> "NormalInverseGamma":
+        """The posterior after rows `x`, n × d, with outcomes `y`. No intercept is added.
+
+        With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
+        learner, for whom it describes how σ² varies between tasks.
+        """
+        x = as_floats("x", columns.matrix("x", x) if is_concrete(x) else x, ndim=2)
+        y = as_floats("y", columns.numbers("y", y) if is_concrete(y) else y, ndim=1)
+        if x.shape != (len(y), len(self.loc)):
+            raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")
+        status = FINITE.check("x", x, Status.INVALID_DATA)
+        status |= FINITE.check("y", y, Status.INVALID_DATA)
+        loc, scale_tril, squares = poison(_update(self.loc, self.scale_tril, x, y), status)
+        return NormalInverseGamma(
+            loc,
+            concentration=self.concentration + learn_variance * len(y) / 2,
+            rate=self.rate + learn_variance * squares / 2,
+            scale_tril=scale_tril,
+        )
+
+    def predictive(self, x: Any) -> dist.Distribution:
+        """The Student-t distribution of y at `x`, whose last axis has d entries."""
+        x = as_floats("x", x)
+        if x.shape[-1:] != self.loc.shape:
+            raise ValueError(f"x must end in an axis of size {len(self.loc)}, not {x.shape}.")
+        spread = 1 + (_matmul(x, self.scale_tril) ** 2).sum(-1)
+        scale = jnp.sqrt(self.rate / self.concentration * spread)
+        return dist.StudentT(2 * self.concentration, _matmul(x, self.loc), scale)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draws of (β, log σ²)."""
+        variance_key, beta_key = jax.random.split(key)
+        gamma = jax.random.loggamma(variance_key, self.concentration, (*sample_shape, 1))
+        log_variance = jnp.log(self.rate) - gamma
+        noise = jax.random.normal(beta_key, (*sample_shape, len(self.loc)))
+        beta = self.loc + jnp.exp(log_variance / 2) * _matmul(noise, self.scale_tril.T)
+        return jnp.concatenate([beta, log_variance], -1)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        """The log density of (β, log σ²)."""
+        gap, log_variance, size = value[..., :-1] - self.loc, value[..., -1], len(self.loc)
+        whiten = solve_triangular(self.scale_tril, jnp.eye(size), lower=True)
+        squares = (_matmul(gap, whiten.T) ** 2).sum(-1)
+        a, b = self.concentration, self.rate
+        constant = a * jnp.log(b) - gammaln(a) - size / 2 * np.log(2 * np.pi)
+        constant -= jnp.log(jnp.diag(self.scale_tril)).sum()
+        return constant - (a + size / 2) * log_variance - (b + squares / 2) * jnp.exp(-log_variance)
+
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+@jax.jit
+def _update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -> Any:
+    """The new mean, the new Cholesky factor of V, and the penalised sum of squared residuals."""
+
+    def update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -> Any:
+        design, rest, identity = x @ scale_tril, y - x @ loc, jnp.eye(len(loc))
+        # Factoring the precision as U Uᵀ, with U upper triangular, leaves V's factor lower.
+        upper = jnp.linalg.cholesky((identity + design.T @ design)[::-1, ::-1])[::-1, ::-1]
+        root = solve_triangular(upper, identity).T
+        step = root @ (root.T @ (design.T @ rest))
+        squares = ((rest - design @ step) ** 2).sum() + step @ step
+        return loc + scale_tril @ step, scale_tril @ root, squares
+
+    return in_float64(update, loc, scale_tril, x, y)
