@@ -31,10 +31,9 @@ from jaxbound.epistemic.decomposition import METHODS
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.training.losses import TAIL_METHODS, make_reference
 from jaxbound.training.objective import Objective
+from jaxbound.training.optimizers import MOST_STEPS
 from jaxbound.training.routes import Outcome, Plan, train
 from jaxbound.training.trees import pack, split_parameters
-
-MOST_STEPS = 10**8  # Over all runs, each of which keeps a history.
 
 
 @result

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from numpyro.distributions import Distribution
 
 from jaxbound.core import result, static
@@ -14,11 +15,10 @@ from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.optimize.loop import descend
 from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.training.losses import TAIL_METHODS
+from jaxbound.training.optimizers import Floats, fisher_scales
 from jaxbound.training.reference import Comparison, Reference
 from jaxbound.training.trees import Packed
 
-Floats = list[jax.Array]
-_PROBES = 4
 _POLISHING_STEPS = 200
 
 
@@ -69,10 +69,7 @@ class Objective:
         return terms["nll"] + self.weight * trained, terms
 
     def scales(self, floats: Floats, warm: Any) -> Floats:
-        """How far each parameter must move to change the distribution: 1/√(Fisher information).
-
-        The information is the mean square of the score, which random signs give in one pass.
-        """
+        """How far each parameter must move to change the distribution."""
 
         def log_ratio(floats: Floats) -> tuple[jax.Array, jax.Array]:
             return (found := self.compare(floats)).log_ratio, found.weights
@@ -80,15 +77,7 @@ class Objective:
         logs, pull_back, weights = jax.vjp(log_ratio, floats, has_aux=True)
         # Outliers have huge scores, but TV ignores them.
         weights *= jnp.where(warm, 1, jnp.exp(jnp.clip(logs, -60, 0)))
-        signs = jax.random.normal(jax.random.key(0), (_PROBES, *logs.shape), logs.dtype)
-        (scores,) = jax.vmap(pull_back)(signs * jnp.sqrt(weights / weights.sum()))
-
-        def scale(score: jax.Array, value: jax.Array) -> jax.Array:
-            size, information = 1 + jnp.abs(value), jnp.mean(score**2, axis=0)
-            known = (information > 0) & (information < jnp.inf)
-            return jnp.where(known, jnp.minimum(information**-0.5, 100 * size), size)
-
-        return list(map(scale, scores, floats))
+        return fisher_scales(pull_back, weights, floats)
 
     def _nll(self, floats: Floats) -> jax.Array:
         if self.nll.unpack() is None:
@@ -129,7 +118,7 @@ def _as_minimiser_jvp(primals: Any, tangents: Any) -> Any:
 
     stepper = quasi_newton(functools.partial(objective.scales, warm=False))
     near = descend(lambda x, _: (smooth(x, objective), ()), floats, stepper, _POLISHING_STEPS)
-    x, unravel = jax.flatten_util.ravel_pytree(near.params)
+    x, unravel = ravel_pytree(near.params)
     gradient = jax.grad(lambda x, objective: smooth(unravel(x), objective))
     hessian = jax.jacfwd(gradient)(x, objective)
     change = jax.jvp(functools.partial(gradient, x), (objective,), (tangents[1],))[1]

@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxbound.core import Status, flag
 from jaxbound.core.gradients import refuse_gradient
 from jaxbound.distributions.boxes import box
 from jaxbound.optimize.loop import Descent, Stepper, descend, optax_stepper, select
 from jaxbound.optimize.quasi_newton import quasi_newton
-from jaxbound.training.objective import Floats, Objective, as_minimiser
+from jaxbound.training.objective import Objective, as_minimiser
+from jaxbound.training.optimizers import FEW, MANY, Floats, default_adam, scaled_adam
 from jaxbound.training.progress import watcher
 
-_MOST_FOR_BFGS = 20_000  # Parameters.
-_MOST_FOR_PILOT = 256  # Parameters that the pilot batch can settle without overfitting.
 _PILOT = 512  # Covariate points.
 
 
@@ -68,7 +66,7 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
     pilot = _pilot(whole, pilot_key, plan)
 
     size = sum(leaf.size for leaf in floats)
-    bfgs = plan.optimizer is None and size <= (_MOST_FOR_PILOT if plan.noisy else _MOST_FOR_BFGS)
+    bfgs = plan.optimizer is None and size <= (FEW if plan.noisy else MANY)
     starts, warms, follows = plan.runs()
     count = len(warms) + (bfgs and plan.noisy)
 
@@ -85,7 +83,7 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
         if bfgs:
             stepper = quasi_newton(functools.partial(pilot.scales, warm=warm))
         else:
-            optimizer = plan.optimizer or optax.adam(optax.cosine_decay_schedule(5e-3, plan.steps))
+            optimizer = plan.optimizer or default_adam(plan.steps)
             stepper = optax_stepper(optimizer, keep_best=not plan.noisy)
         fresh = _scattered(floats, start_key, start) if plan.restarts else floats
         noisy = plan.noisy and not bfgs
@@ -102,7 +100,7 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
     found = jax.tree.map(lambda a: a[winner], runs)._replace(skipped=runs.skipped.sum())
     status = flag(~(scores < jnp.inf).any(), Status.INVALID_PARAMETERS)
     if bfgs and plan.noisy:
-        stepper = _scaled_adam(pilot.scales(found.params, False), 0.1 / size**0.5, plan.steps)
+        stepper = optax_stepper(scaled_adam(pilot.scales(found.params, False), plan.steps))
         found = run(found.params, stepper, count - 1, False, True)
     elif bfgs:
         gain = found.losses[3 * (plan.steps - 1) // 4] - found.losses[-1]
@@ -141,13 +139,6 @@ def _scattered(floats: Floats, key: jax.Array, start: jax.Array) -> Floats:
         return leaf + (start > 0) * size * jax.random.normal(key, leaf.shape, leaf.dtype)
 
     return list(map(scatter, floats, jax.random.split(jax.random.fold_in(key, start), len(floats))))
-
-
-def _scaled_adam(scales: Floats, rate: float, steps: int) -> Stepper:
-    """Adam in the units of `scales`, with steps that fall to zero to average out the noise."""
-    adam = optax.adam(lambda step: rate * (1 - step / steps) ** 2 / (1 + step / 200))
-    rescale = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales))
-    return optax_stepper(optax.chain(rescale, adam, rescale))
 
 
 def _stalled(objective: Objective, floats: Floats, warmed: bool) -> jax.Array:

@@ -1,0 +1,233 @@
+"""The upper bound on the target risk as a loss, for a predictor and its threshold together."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxbound.core import (
+    NON_NEGATIVE,
+    OPEN_UNIT,
+    Result,
+    Status,
+    as_floats,
+    choose,
+    flag,
+    is_concrete,
+    need_key,
+    poison,
+    result,
+    table,
+    whole_number,
+)
+from jaxbound.optimize.loop import Descent, descend, optax_stepper
+from jaxbound.optimize.quasi_newton import quasi_newton
+from jaxbound.risk import TargetRisk, importance_weighted, target_risk
+from jaxbound.risk.concentration import DEVIATIONS, concentration_terms
+from jaxbound.risk.inputs import Rows, Scale, check_row_order, read_rows, read_scale, read_setting
+from jaxbound.training.optimizers import FEW, MOST_STEPS, default_adam, fisher_scales
+from jaxbound.training.trees import Packed, pack, split_parameters
+
+
+def risk_loss(
+    losses: Any,
+    weights: Any,
+    *,
+    tau: Any,
+    ratio_error: Any,
+    n: Any = None,
+    delta: Any = 0.05,
+    method: str = "bernstein",
+    loss_range: Any = (0.0, 1.0),
+) -> jax.Array:
+    """The upper bound on the target risk, as a scalar loss. It is not clipped.
+
+    With w̃ = min(w, τ), it is mean(w̃ ℓ) + (1 − mean w̃)₊ + a deviation + ρ. It is differentiable in
+    the losses and in `tau`, so train the predictor and log τ together. On rows that training has
+    seen it is no bound: compute the final interval with `target_risk` on other rows.
+
+    Args:
+        losses: A bounded loss on each source row, such as the Brier score, shape (n,).
+        weights: The ratio of target to source density on each row.
+        tau: The truncation threshold.
+        ratio_error: ρ, as in `target_risk`.
+        n: The number of rows that the bound is for. By default, these rows.
+        delta: The probability that the bound fails.
+        method: "bernstein" or "hoeffding". Betting only narrows as τ grows, so it cannot choose τ.
+        loss_range: The least and the greatest loss that is possible.
+    """
+    choose("method", method, DEVIATIONS)
+    scale, status = read_scale(loss_range)
+    rows, rows_status = read_rows(Rows(losses, weights), scale)
+    if len(rows.losses) < 2:
+        raise ValueError("losses needs at least 2 rows.")
+    n = len(rows.losses) if n is None else n
+    given = {"tau": tau, "ratio_error": ratio_error, "delta": delta, "n": n}
+    settings = {}
+    for name, value in given.items():
+        settings[name], setting_status = read_setting(name, value)
+        status |= setting_status
+    return _upper(rows, scale, settings, status | rows_status, method)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _upper(rows: Rows, scale: Scale, settings: Any, status: Any, method: str) -> jax.Array:
+    rows, settings = poison((rows.map_losses(scale.to_unit), settings), status)
+    terms = concentration_terms(rows, "upper", method=method, **settings)
+    terms["truncation"] = jnp.maximum(terms["truncation"], 0)
+    estimate = importance_weighted(rows.losses, rows.weights, tau=settings["tau"])
+    return poison(scale.from_unit(estimate + sum(terms.values())), status)
+
+
+@result
+class RiskFit(Result):
+    """A predictor trained on the risk bound, and its interval on rows that training never saw.
+
+    Attributes:
+        params: The parameters, in the structure of the start.
+        tau: The threshold that was trained with them.
+        risk: The `TargetRisk` on the held-out rows.
+        held_out: The indices of those rows.
+        history: The training "bound" and "tau" at each step.
+        skipped: The steps that were skipped because they were not finite.
+        status: See `Status`.
+    """
+
+    params: Any
+    tau: jax.Array
+    risk: TargetRisk
+    held_out: jax.Array
+    history: dict[str, jax.Array]
+    skipped: jax.Array
+    status: jax.Array
+
+    def __str__(self) -> str:
+        rows = [
+            ("tau", self.tau),
+            ("training bound", self.history["bound"][..., -1], "optimistic"),
+            ("held-out estimate", self.risk.estimate),
+            ("held-out interval", self.risk.lower, self.risk.upper),
+            ("status", self.message if is_concrete(self.status) else self.status),
+        ]
+        return table("Fit to the target-risk bound", rows, self.risk.notes)
+
+
+def fit_risk(
+    loss: Callable[[Any, Any], Any],
+    params: Any,
+    rows: Any,
+    weights: Any,
+    *,
+    ratio_error: Any,
+    key: jax.Array,
+    delta: Any = 0.05,
+    holdout: float = 0.3,
+    score: Callable[[Any, Any], Any] | None = None,
+    loss_range: Any = (0.0, 1.0),
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+) -> RiskFit:
+    """Trains a predictor and τ on `risk_loss`, then bounds its target risk on held-out rows.
+
+    Args:
+        loss: `loss(params, rows)` gives a bounded, differentiable loss for each row. Each row's
+            loss must depend on that row alone.
+        params: The start: any pytree, as in `fit`.
+        rows: The source rows: an array, a data frame, or a tuple or dict of columns.
+        weights: The ratio of target to source density on each row, fixed without these rows.
+        ratio_error: As in `target_risk`.
+        key: A random key, which splits the rows.
+        delta: The probability that the interval misses.
+        holdout: The share of rows that training never sees.
+        score: The loss to bound at the end, such as the 0-1 loss. By default it is `loss`.
+        loss_range: The least and the greatest value that `loss` and `score` can take.
+        optimizer: Any optax optimiser. The default is BFGS, or Adam past 256 parameters.
+        steps: The most steps to take.
+    """
+    rows, weights = _columns(rows, weights)
+    scale, status = read_scale(loss_range)
+    status |= NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
+    settings = {"ratio_error": ratio_error, "delta": delta}
+    settings = {name: read_setting(name, value)[0] for name, value in settings.items()}
+    OPEN_UNIT.check("holdout", float(holdout), Status.INVALID_SETTING)
+    count = round(float(holdout) * len(weights))
+    if not 1 <= count <= len(weights) - 2:
+        raise ValueError(f"{len(weights)} rows are too few to hold out a share of {holdout}.")
+    floats, rest = split_parameters(params)
+    problem = pack(loss), pack(score or loss), floats, rest, rows, weights, scale, settings
+    plan = count, optimizer, whole_number("steps", steps, most=MOST_STEPS)
+    path, initial, held_out, scores = _train(*problem, need_key(key, "split the rows"), *plan)
+    status |= scale.check(**{"loss(params, rows)": initial})
+
+    risk = target_risk(scores, jnp.asarray(weights)[held_out], loss_range=loss_range, **settings)
+    status |= risk.status | flag(path.skipped > 0, Status.SKIPPED_STEPS)
+    unmoved = [(a == b).all() for a, b in zip(floats, path.params[0], strict=True)]
+    status |= flag(jnp.stack(unmoved).all(), Status.STALLED)
+    floats, log_tau = poison(path.params, status)
+    history = {"bound": path.losses, "tau": path.terms}
+    params, tau = rest.unpack(floats), jnp.exp(log_tau)
+    return RiskFit(params, tau, risk, held_out, history, path.skipped, status)
+
+
+def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
+    """The rows as a pytree of arrays, and their weights. A list is one column."""
+    found = jax.tree.leaves_with_path(rows, lambda node: isinstance(node, list))
+    named = {f"rows{jax.tree_util.keystr(path)}": column for path, column in found}
+    check_row_order(weights=weights, **named)
+    weights = as_floats("weights", weights, ndim=1)
+    for name, column in named.items():
+        if np.shape(column)[:1] != weights.shape:
+            raise ValueError(f"{name} has shape {np.shape(column)}, for {len(weights)} weights.")
+    if hasattr(rows, "columns"):
+        rows = dict(rows.items())
+    arrays = jax.tree.map(_array, rows, is_leaf=lambda node: isinstance(node, list))
+    return arrays, weights
+
+
+def _array(column: Any) -> Any:
+    array = column if isinstance(column, jax.Array) else np.asarray(column)
+    return as_floats("rows", array) if array.dtype.kind in "OUS" else array
+
+
+@functools.partial(jax.jit, static_argnums=(9, 10, 11))
+def _train(
+    loss: Packed,
+    score: Packed,
+    floats: list[jax.Array],
+    rest: Packed,
+    rows: Any,
+    weights: jax.Array,
+    scale: Scale,
+    settings: dict[str, Any],
+    key: jax.Array,
+    count: int,
+    optimizer: Any,
+    steps: int,
+) -> tuple[Descent, jax.Array, jax.Array, jax.Array]:
+    """The descent, the losses at its start, the held-out indices, and the scores there."""
+    held_out, training = jnp.split(jax.random.permutation(key, len(weights)), [count])
+    seen, unseen = (jax.tree.map(lambda a, i=i: a[i], rows) for i in (training, held_out))
+
+    def losses(floats: list[jax.Array]) -> jax.Array:
+        return as_floats("loss(params, rows)", loss.unpack()(rest.unpack(floats), seen), ndim=1)
+
+    def bound(trained: Any, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tau = jnp.exp(trained[1])
+        given = settings | {"tau": tau, "loss_range": scale}
+        return risk_loss(losses(trained[0]), weights[training], **given), tau
+
+    def scales(trained: Any) -> Any:
+        values, pull_back = jax.vjp(lambda floats: losses(floats) / scale.span, trained[0])
+        return fisher_scales(pull_back, jnp.ones_like(values), trained[0]), jnp.ones(())
+
+    if optimizer is None and sum(leaf.size for leaf in floats) <= FEW:
+        stepper = quasi_newton(scales)
+    else:
+        stepper = optax_stepper(optimizer or default_adam(steps), keep_best=True)
+    path = descend(bound, (floats, jnp.log(jnp.asarray(len(training), float)) / 3), stepper, steps)
+    scores = score.unpack()(rest.unpack(path.params[0]), unseen)
+    return path, losses(floats), held_out, scores
