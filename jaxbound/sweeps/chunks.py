@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,11 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxbound.sweeps.axes import Axis
 from jaxbound.sweeps.jaxprs import as_function, largest_array_bytes
 from jaxbound.sweeps.keys import axis_bits, cell_key, seed_bits
+from jaxbound.sweeps.lanes import count_lanes, in_order
 from jaxbound.sweeps.programs import Place, Program
 
-# A guess at working memory, as a multiple of the largest array. XLA's own figure can narrow a
-# vmap but never widens one, since it leaves out the scratch space of fused library calls.
+# A guess at working memory, as a multiple of the largest array. XLA's own figure leaves out the
+# scratch space of fused library calls, so it widens a vmap only until that array fills the budget.
 LIVE_ARRAYS = 8
+NARROW = 256  # A vmap of fewer cells is slowed by its own overhead.
 
 # Cells as flat indices into the grid, and each output for those cells.
 Batch = tuple[np.ndarray, dict[str, np.ndarray]]
@@ -42,30 +44,25 @@ class Runner:
         if finished.all():
             return
         free = tuple(i for i, position in enumerate(place) if position is None)
-        step, width = _compile(program, self.shape, free, self.mesh, self.memory)
+        step, width, lanes = _compile(program, self.shape, free, self.mesh, self.memory)
         # Chunks start where they would in an uninterrupted run, so that they round alike.
         starts = np.arange(0, finished.size, width, dtype=np.uint32)
         starts = starts[~np.logical_and.reduceat(finished, starts)]
         tables = jax.tree.map(lambda x: self._put(x, PartitionSpec()), self._tables(place))
 
-        def launch(first: int) -> tuple[int, Any]:
+        def launch(first: int) -> Callable[[], Batch]:
             mine = starts[first : first + self.mesh.size]
             padded = self._put(np.resize(mine, self.mesh.size), PartitionSpec("cells"))
             count = (len(mine) - 1) * width + min(width, finished.size - int(mine[-1]))
-            return count, step(padded, *tables)
+            arrays = step(padded, *tables)
 
-        def fetch(count: int, arrays: Any) -> Batch:
-            cells, *outputs = (np.asarray(array)[:count] for array in arrays)
-            return cells, dict(zip(program.names, outputs, strict=True))
+            def fetch() -> Batch:
+                cells, *outputs = (np.asarray(array)[:count] for array in arrays)
+                return cells, dict(zip(program.names, outputs, strict=True))
 
-        running = launch(0)
-        for first in range(self.mesh.size, len(starts), self.mesh.size):
-            previous = running
-            try:
-                running = launch(first)  # Ahead of time, so the devices never wait for the host.
-            finally:
-                yield fetch(*previous)
-        yield fetch(*running)
+            return fetch
+
+        yield from in_order(launch, range(0, len(starts), self.mesh.size), lanes)
 
     def _tables(self, place: Place) -> tuple[Any, ...]:
         """What the static values add to a cell's index and key, then the traced axes' tables."""
@@ -87,8 +84,8 @@ class Runner:
 @functools.lru_cache(maxsize=128)
 def _compile(
     program: Program, shape: tuple[int, ...], free: tuple[int, ...], mesh: Mesh, memory: int | None
-) -> tuple[Any, int]:
-    """The compiled step, and the number of cells that it gives each device."""
+) -> tuple[Any, int, int]:
+    """The compiled step, the cells that it gives each device, and how many may run at once."""
     count = shape[-1] * math.prod(shape[i] for i in free)
     if mesh.devices.flat[0].platform == "cpu":
         # At least eight chunks, so that one to eight devices run the very same code.
@@ -109,11 +106,18 @@ def _compile(
     batch = [jax.ShapeDtypeStruct((widest, *a.shape), a.dtype) for a in program.traced.in_avals]
     largest = largest_array_bytes(jax.make_jaxpr(jax.vmap(as_function(program.traced)))(*batch))
     step, loops, width = build(int(budget * widest / max(LIVE_ARRAYS * largest, 1)))
-    usage = step.memory_analysis()
-    used = usage.temp_size_in_bytes + usage.output_size_in_bytes
-    if used > budget and width > 1:
+    fused_away = 2 * _bytes_used(step) * widest < largest * width
+    if fused_away and width < NARROW and count > 1024 * width:  # Long enough to compile again.
+        step, loops, width = build(min(int(budget * widest / largest), NARROW))
+    if (used := _bytes_used(step)) > budget and width > 1:
         step, loops, width = build(int(0.8 * width * budget / used))
-    return step, loops * width
+    # A lone cell may be of any size, so it runs alone.
+    return step, loops * width, count_lanes(step, mesh, budget) if width > 1 else 1
+
+
+def _bytes_used(step: Any) -> int:
+    usage = step.memory_analysis()
+    return usage.temp_size_in_bytes + usage.output_size_in_bytes
 
 
 def sharded_step(

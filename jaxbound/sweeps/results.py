@@ -87,17 +87,17 @@ class Results:
 
     def fill(self, cells: np.ndarray, outputs: dict[str, np.ndarray]) -> np.ndarray:
         """Records the `cells` that are not yet done, and returns those."""
-        cells = cells.astype(np.intp)
-        new = ~self.done[cells]
+        place = _as_index(cells)
+        new = ~self.done[place]
         if not new.all():
             cells, outputs = cells[new], {name: rows[new] for name, rows in outputs.items()}
+            place = _as_index(cells)
         for name, rows in outputs.items():
             values = self.values[name]
             if rows.shape[1:] != values.shape[1:]:
-                values[cells] = np.nan
-            index: tuple[Any, ...] = (cells, *map(slice, rows.shape[1:]))
-            values[index] = rows
-        self.done[cells] = True
+                values[place] = np.nan
+            values[place, *map(slice, rows.shape[1:])] = rows
+        self.done[place] = True
         return cells
 
     def dataset(self) -> Any:
@@ -146,6 +146,13 @@ def function_name(fn: Callable[..., Any]) -> str:
         shown = [f"{name}={label_of(value)!r}" for name, value in bound if np.isscalar(value)]
         return f"{function_name(fn.func)}({', '.join(shown)})" if shown else function_name(fn.func)
     return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _as_index(cells: np.ndarray) -> Any:
+    """`cells` as a slice if they are consecutive, which is many times quicker to assign to."""
+    if len(cells) and (np.diff(cells) == 1).all():
+        return slice(int(cells[0]), int(cells[-1]) + 1)
+    return cells.astype(np.intp)
 
 
 def _coordinate(labels: np.ndarray) -> Any:

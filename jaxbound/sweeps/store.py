@@ -143,8 +143,12 @@ class Store:
 
 
 def _link_unless_present(source: Path, target: Path) -> None:
-    with contextlib.suppress(FileExistsError):  # Another run came first, and its definition stands.
+    try:
         os.link(source, target)
+    except OSError:
+        # Another run came first and its definition stands, or this file system has no links.
+        if not target.exists():
+            os.replace(source, target)
 
 
 def _read_manifest(path: Path) -> tuple[dict[str, Any], Definition]:

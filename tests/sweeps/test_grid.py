@@ -1,9 +1,11 @@
 """What a sweep computes, for grids and outputs as users write them."""
 
+import contextlib
 import enum
 import functools
 import itertools
 import math
+import threading
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxbound as jb
-from jaxbound.sweeps import chunks, keys
+from jaxbound.sweeps import chunks, keys, lanes
 from jaxbound.sweeps.axes import read_grid
 from jaxbound.sweeps.hosts import Hosts
 from jaxbound.sweeps.programs import trace_grid
@@ -280,9 +282,53 @@ def test_chunks_fit_the_budget_even_if_the_first_guess_is_wrong(live_arrays, mon
     (program,) = trace_grid(
         lambda key: {"x": jnp.sort(jax.random.uniform(key, (1000,)))[0]}, [], ()
     ).values()
-    step, width = chunks._compile(program, (100_000,), (), Hosts(None).mesh, 2**20)
+    step, width, _ = chunks._compile(program, (100_000,), (), Hosts(None).mesh, 2**20)
     assert width > 1
     assert 2**17 < step.memory_analysis().temp_size_in_bytes <= 2**20
+
+
+def test_an_array_that_is_fused_away_does_not_narrow_a_long_sweep():
+    def gap(key):
+        return {"x": abs(jnp.arange(512.0)[:, None] - jax.random.uniform(key, (64,))).max()}
+
+    (program,) = trace_grid(gap, [], ()).values()
+    with compilations() as spy:
+        step, _, _ = chunks._compile(program, (2**17,), (), Hosts(None).mesh, None)
+    assert spy.call_args.args[-1] == chunks.NARROW
+    assert step.memory_analysis().temp_size_in_bytes < 2**25
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("failing", [None, 0, 4])
+def test_lanes_keep_the_order_and_all_that_came_before_a_failure(width, failing):
+    def launch(job):
+        if job == failing:
+            raise RuntimeError("lost")
+        return lambda: job
+
+    found = []
+    with contextlib.nullcontext() if failing is None else pytest.raises(RuntimeError, match="lost"):
+        found.extend(lanes.in_order(launch, range(9), width))
+    assert found == list(range(9 if failing is None else failing))
+
+
+def test_lanes_overlap():
+    together = threading.Barrier(3, timeout=300)
+    assert sorted(lanes.in_order(lambda job: together.wait, range(3), 3)) == [0, 1, 2]
+
+
+def test_callbacks_and_large_chunks_never_overlap(monkeypatch):
+    def count(fn, memory=None):
+        (program,) = trace_grid(fn, [], ()).values()
+        return chunks._compile(program, (64,), (), Hosts(jax.devices()[:1]).mesh, memory)[2]
+
+    def noisy(key):
+        jax.debug.callback(lambda: None)
+        return key_words(key)
+
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
+    assert count(key_words) == 4
+    assert count(noisy) == count(key_words, memory=2**30) == count(key_words, memory=1) == 1
 
 
 def test_a_step_lowers_for_cuda():

@@ -107,9 +107,13 @@ def test_ctrl_c_keeps_every_finished_cell_and_another_chunk_size_resumes(tmp_pat
 
 
 def test_a_failed_launch_keeps_the_chunk_before_it(tmp_path):
-    launches = [np.uint32([0]), RuntimeError("lost")]  # Each launch calls np.resize once.
+    def resize(starts, _):  # Each launch calls it once.
+        if starts[0] > 0:
+            raise RuntimeError("lost")
+        return starts
+
     with (
-        mock.patch("numpy.resize", side_effect=launches),
+        mock.patch("numpy.resize", resize),
         pytest.raises(RuntimeError, match="lost"),
     ):
         run(tmp_path, devices=jax.devices()[:1])
@@ -130,6 +134,12 @@ def test_a_full_disk_is_named_and_loses_nothing(files, tmp_path):
     xr.testing.assert_identical(run(tmp_path), run())
     assert before.items() <= contents(tmp_path).items()
     assert stored_cells(tmp_path) == list(range(63))
+
+
+def test_a_file_system_without_hard_links_works(tmp_path):
+    with mock.patch("os.link", side_effect=OSError(errno.EPERM, "no links")):
+        first = run(tmp_path)
+    xr.testing.assert_identical(jb.load_sweep(tmp_path), first)
 
 
 def race(*calls):
