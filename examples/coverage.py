@@ -103,7 +103,7 @@ def report(runs, path, *, title, xlabel, width_label, delta, log):
                 ax.set_xticks(means[axis].values, map(str, means[axis].values))
         row[0].set_ylabel(label)
     for above, below, count in zip(*axes, means[size].values, strict=True):
-        above.axhline(1 - delta, color="tab:red", linestyle=":", label=f"promised: {1 - delta:.0%}")
+        above.axhline(1 - delta, color="grey", linestyle=":", label=f"promised: {1 - delta:.0%}")
         above.set_title(f"{count:,} {size}")
         below.set_xlabel(xlabel)
     figure.legend(*above.get_legend_handles_labels(), loc="outside right center", frameon=False)
