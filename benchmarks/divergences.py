@@ -30,10 +30,15 @@ class Case(NamedTuple):
     method: str = "auto"
 
 
-def mixtures(dims, family="Normal", divergence="tv"):
+def mixtures(dims, family="Normal", divergence="tv", scatter=1.0):
+    """At a `scatter` of 1 the components differ by their own width; at 0.2, as a posterior's do."""
     rng, shape = np.random.default_rng(dims), (256,) if dims == 1 else (256, dims)
     sides = [
-        (rng.normal(centre, 1, shape), rng.uniform(0.5, 1.5, shape), rng.normal(0, 0.5, 256))
+        (
+            rng.normal(centre, scatter, shape),
+            1 + scatter * rng.uniform(-0.5, 0.5, shape),
+            rng.normal(0, 0.5, 256),
+        )
         for centre in (0, dims**-0.5)
     ]
     return Case(divergence, family, sides, len(shape) - 1)
@@ -41,21 +46,27 @@ def mixtures(dims, family="Normal", divergence="tv"):
 
 def normals(dims):
     rng = np.random.default_rng(dims)
-    sides = [(rng.normal(0, 0.7 / dims**0.5, dims), np.exp(rng.normal(0, 0.3 / dims**0.5, dims))) for _ in "pq"]
+    sides = [
+        (rng.normal(0, 0.7 / dims**0.5, dims), np.exp(rng.normal(0, 0.3 / dims**0.5, dims)))
+        for _ in "pq"
+    ]
     return Case("tv", "Normal", sides, 1, "qmc")
 
 
 def student_batch(size):
     rng = np.random.default_rng(size)
-    return Case("tv", "StudentT", [(rng.normal(size=size), rng.uniform(0.5, 2, size)) for _ in "pq"], 0)
+    return Case(
+        "tv", "StudentT", [(rng.normal(size=size), rng.uniform(0.5, 2, size)) for _ in "pq"], 0
+    )
 
 
 CASES = {
     "TV, 256 normals, d = 1": mixtures(1),
-    "TV, 256 normals, d = 8": mixtures(8),
+    "TV, 256 close normals, d = 8": mixtures(8, scatter=0.2),
+    "TV, 256 scattered normals, d = 8": mixtures(8),
     "TV, single normals, d = 16": normals(16),
     "TV, single normals, d = 64": normals(64),
-    "KL, 256 normals, d = 8": mixtures(8, divergence="kl"),
+    "KL, 256 close normals, d = 8": mixtures(8, divergence="kl", scatter=0.2),
     "TV, 256 Student-t, d = 1": mixtures(1, "StudentT"),
     "TV, Student-t pair": Case("tv", "StudentT", [(0.0, 1.0), (0.8, 1.4)], 0),
     "TV, Poisson pair": Case("tv", "Poisson", [(30.0, 1.0), (35.0, 1.0)], 0),
@@ -115,7 +126,9 @@ def jax_terms(library, case, both, count, sides, key):
 
 
 def jax_step(library, case, both, count, sides):
-    step = jax.value_and_grad(lambda s, k: jax_terms(library, case, both, count, s, k).mean(0).sum())
+    step = jax.value_and_grad(
+        lambda s, k: jax_terms(library, case, both, count, s, k).mean(0).sum()
+    )
     step = jax.jit(step)
     return lambda: step(sides, KEY)
 
@@ -125,7 +138,9 @@ def torch_step(case, both, count, sides):
     import torch.distributions as td
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    sides = [[torch.tensor(np.array(a), requires_grad=True, device=device) for a in s] for s in sides]
+    sides = [
+        [torch.tensor(np.array(a), requires_grad=True, device=device) for a in s] for s in sides
+    ]
 
     def draw(loc, scale, logits=None):
         shape = (count // (1 + both),)
@@ -179,7 +194,7 @@ def compare(name, case):
     sides = jax.tree.map(jnp.float32, case.sides)
     budget, step, variances = least_budget(case, sides)
     both = bool(np.argmin(variances))
-    points = min(variances) / ERROR**2
+    points = float(min(variances)) / ERROR**2
     count = int(np.clip(2**21 // sides[0][0].size, 256, points)) // 2 * 2
     calls = {"ours": lambda: step(sides, KEY), "numpyro": jax_step(dist, case, both, count, sides)}
     calls["torch"] = torch_step(case, both, count, sides)

@@ -41,7 +41,7 @@ def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
 def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
     """`in_float64` for a function whose first result is a scalar, and whose others are constants.
 
-    One pass then gives the value and the gradient. In general the backward pass repeats the forward.
+    One pass then gives the value and the gradient, where otherwise the second repeats the first.
     """
     leaves, tree = flatten(jax.tree.map(jnp.asarray, args))
 
@@ -50,7 +50,9 @@ def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
         return in_float64(function, *tree.unflatten(leaves))
 
     def call_jvp(leaves: Any, tangents: Any) -> Any:
-        moves = [not isinstance(tangent, jax.custom_derivatives.SymbolicZero) for tangent in tangents]
+        moves = [
+            not isinstance(tangent, jax.custom_derivatives.SymbolicZero) for tangent in tangents
+        ]
 
         def with_gradient(leaves: Any) -> Any:
             def scalar(moving: Any) -> Any:
@@ -81,6 +83,16 @@ def largest(value: jax.Array) -> jax.Array:
 @largest.def_vmap
 def _largest_in_batch(size: int, batched: Sequence[bool], value: jax.Array) -> tuple[Any, bool]:
     return largest(value.max(axis=0, initial=value.dtype.type(0))), False
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """A sum of products, kept out of the kernel that uses it.
+
+    On the CPU, jaxlib 0.10.2 can give wrong numbers, past the first thousand rows or so, when it
+    fuses a narrow product with a later step. Rounding to the same precision prevents the fusion.
+    """
+    info = jnp.finfo(product.dtype)
+    return jax.lax.reduce_precision(product, info.nexp, info.nmant)
 
 
 def cast(tree: Any, dtype: Any) -> Any:

@@ -145,6 +145,8 @@ def _quantile(d: Any, u: jax.Array) -> jax.Array:
         below = d.cdf(centre + width * jnp.sinh(middle)) < u
         return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
 
-    ends = (jnp.full_like(u, jnp.arcsinh((end - centre) / width)) for end in supports.ends(d.support))
+    ends = (
+        jnp.full_like(u, jnp.arcsinh((end - centre) / width)) for end in supports.ends(d.support)
+    )
     bracket = tuple(jnp.clip(end, -150.0, 150.0) for end in ends)
     return centre + width * jnp.sinh(sum(jax.lax.fori_loop(0, 32, halve, bracket)) / 2)

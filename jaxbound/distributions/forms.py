@@ -16,7 +16,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
-from jaxbound.core.staging import cast, largest
+from jaxbound.core.staging import cast, largest, unfused
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.kernels import Terms, settled, tuning
@@ -141,7 +141,7 @@ def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> 
     if shape.whiten.ndim == 2:
         z = gap * shape.whiten[:, :, None]
     else:
-        z = jnp.matmul(shape.whiten, gap, precision="highest")
+        z = unfused(jnp.matmul(shape.whiten, gap, precision="highest"))
     if shape.power is not None and shape.power.ndim == 2:
         return shape.peak[:, None] - (shape.power[:, :, None] * jnp.log1p(z * z)).sum(1)
     return _from_square((z * z).sum(1), shape.peak, shape.power)

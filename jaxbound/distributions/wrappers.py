@@ -70,7 +70,7 @@ class Product(Law):
 
 
 def _diagonal_normal(d: Any, x: jax.Array) -> jax.Array:
-    """The square expanded about the current mean, so that both passes are matrix-vector products."""
+    """The square expanded about the current mean: both passes are then matrix-vector products."""
     centre, precision = jax.lax.stop_gradient(1.0 * d.loc), 1.0 / d.scale**2
     y, shift = x - centre, d.loc - centre
     constant = (shift**2 * precision + jnp.log(2 * jnp.pi / precision)).sum()

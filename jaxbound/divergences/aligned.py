@@ -2,7 +2,9 @@
 
 Sobol points are most even in their first coordinates. So the first picks a component, from a list
 sorted along the direction that best separates the laws, and the second moves along that direction
-within the component. A reflection leaves a standard normal as it is, so nothing is biased.
+within the component. The second law takes the same points with those two coordinates reversed, so
+that much of the remaining noise cancels. Reflections leave a standard normal as it is, so nothing
+is biased.
 """
 
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxbound.core.staging import unfused
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.draws import builtin_name, normal
 from jaxbound.distributions.family import Family
@@ -27,16 +30,24 @@ class Aligned(NamedTuple):
     factor: jax.Array  # K × d, or K × d × d
     mirror: jax.Array  # K × d: the unit normal of each reflection
 
-    def draw(self, uniforms: jax.Array) -> jax.Array:
-        """A point for each row of uniforms: d of them, after one more if there is a choice."""
-        size, dims = self.loc.shape
-        k = jax.vmap(pick, (None, 0))(self.weights, uniforms[:, 0]) if size > 1 else slice(None)
-        z = normal(uniforms[:, -dims:]).astype(jnp.float32)
-        mirror, factor = self.mirror.astype(jnp.float32)[k], self.factor[k]
-        z -= 2 * mirror * (mirror * z).sum(1, keepdims=True)
+    def place(self, choice: jax.Array, z: jax.Array) -> jax.Array:
+        """A point for each uniform `choice` of a component and row `z` of standard normals."""
+        size = len(self.weights)
+        k = jax.vmap(pick, (None, 0))(self.weights, choice) if size > 1 else slice(None)
+        mirror, factor = self.mirror.astype(z.dtype)[k], self.factor[k]
+        z -= 2 * mirror * unfused((mirror * z).sum(1, keepdims=True))
         if factor.ndim == 2:
             return self.loc[k] + factor * z
-        return self.loc[k] + (z @ factor[0].T if size == 1 else (factor * z[:, None]).sum(2))
+        step = z @ factor[0].T if size == 1 else (factor * z[:, None]).sum(2)
+        return self.loc[k] + unfused(step)
+
+
+def draw_pair(pair: Sequence[Aligned], uniforms: jax.Array) -> jax.Array:
+    """Each law's points in turn, from rows of d uniforms, after one more if there is a choice."""
+    dims = pair[0].loc.shape[1]
+    choice, z = uniforms[:, 0], normal(uniforms[:, -dims:]).astype(jnp.float32)
+    mirrored = jnp.where(jnp.arange(dims) == 0, -z, z)
+    return jnp.concatenate([pair[0].place(choice, z), pair[1].place(1 - choice, mirrored)])
 
 
 def align(laws: Sequence[Law]) -> list[Aligned] | None:
@@ -64,7 +75,11 @@ def _components(law: Law) -> tuple[jax.Array, jax.Array, jax.Array] | None:
         return weights, *(1.0 * a.reshape(size, -1) for a in (leaf.dist.loc, leaf.dist.scale))
     if isinstance(leaf, Family) and name == "MultivariateNormal" and not diagonal:
         factor = jnp.tril(1.0 * leaf.dist.scale_tril).reshape(size, *2 * law.traits.event_shape)
-        return weights, jnp.broadcast_to(1.0 * leaf.dist.loc.reshape(size, -1), factor.shape[:2]), factor
+        return (
+            weights,
+            jnp.broadcast_to(1.0 * leaf.dist.loc.reshape(size, -1), factor.shape[:2]),
+            factor,
+        )
     return None
 
 

@@ -14,10 +14,9 @@ from jaxbound.core import Status, choose, flag, is_concrete, need_key, whole_num
 from jaxbound.core.gradients import safe_sqrt, spoil
 from jaxbound.core.staging import flatten, in_float64, scalar_in_float64
 from jaxbound.distributions import members
-from jaxbound.distributions.batch import Batch, common_shape, map_members
+from jaxbound.distributions.batch import common_shape, map_members
 from jaxbound.distributions.boxes import Box, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, is_valid, single_transforms
-from jaxbound.distributions.law import Law
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.divergences import methods
 from jaxbound.divergences.closed_forms import REGISTERED

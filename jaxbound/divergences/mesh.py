@@ -98,14 +98,17 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
 
 
 def _sorted(places: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Both arrays in order of place. XLA sorts one integer array far faster than it sorts pairs."""
-    count = len(places)
-    if count > 1024:
+    """Both arrays in order of place.
+
+    XLA sorts one integer array far faster than it sorts pairs. So a short list carries its index
+    in the last ten bits of each place, which are finer than any cell.
+    """
+    if len(places) > 1024:
         order = jnp.argsort(places)
-        return places[order], widths[order]
-    index = jnp.arange(count, dtype=jnp.int32)
-    ahead = (places < places[:, None]) | ((places == places[:, None]) & (index < index[:, None]))
-    order = jnp.zeros_like(index).at[ahead.sum(1, dtype=jnp.int32)].set(index, unique_indices=True)
+    else:
+        bits = jax.lax.bitcast_convert_type(places, jnp.int64)
+        ranks = jnp.where(bits < 0, bits ^ (2**63 - 1), bits)
+        order = jax.lax.sort(ranks & ~1023 | jnp.arange(len(places)), is_stable=False) & 1023
     return places[order], widths[order]
 
 

@@ -18,7 +18,7 @@ from jaxbound.core.gradients import graft, refuse_gradient
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.kernels import log_add
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row
-from jaxbound.divergences.aligned import Aligned, align
+from jaxbound.divergences.aligned import align, draw_pair
 from jaxbound.divergences.integrands import KL, SQUARED_HELLINGER, Integrand
 from jaxbound.divergences.motion import Motion, carry, motion_of
 from jaxbound.divergences.sobol import uniforms
@@ -58,21 +58,24 @@ class Design(NamedTuple):
         together = max(n for n in range(1, min(fits, replicates) + 1) if replicates % n == 0)
         return Design(replicates, count, together, quasi)
 
-    def draw(self, law: Law, key: jax.Array, aligned: Aligned | None = None) -> tuple[Any, Any]:
+    def draw(self, law: Law, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The points of `together` replicates, one after another, and their kinds."""
         uniform_key, spare_key = jax.random.split(key)
-        dims, total = law.traits.uniforms, self.together * self.length
-        u = uniforms(uniform_key, self.together, self.length, dims, self.quasi).reshape(total, dims)
-        if aligned is None:
-            return jax.vmap(jax.lax.stop_gradient(law).draw)(u, jax.random.split(spare_key, total))
-        x = aligned.draw(u).reshape(total, *law.traits.event_shape)
-        return x, jnp.full(x.shape, CONTINUOUS)
+        u = self._uniforms(uniform_key, law.traits.uniforms)
+        return jax.vmap(jax.lax.stop_gradient(law).draw)(u, jax.random.split(spare_key, len(u)))
+
+    def _uniforms(self, key: jax.Array, dims: int) -> jax.Array:
+        return jax.lax.collapse(uniforms(key, self.together, self.length, dims, self.quasi), 0, 2)
 
     def points(self, laws: Sequence[Law], motion: Motion | None, key: jax.Array) -> Points:
         """Every law's points, with every law's density at all of them."""
-        forms = (self.quasi and align(laws)) or [None] * len(laws)
-        drawn = map(self.draw, laws, jax.random.split(key, len(laws)), forms)
-        x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
+        if pair := self.quasi and align(laws):
+            u = self._uniforms(key, max(law.traits.uniforms for law in laws))
+            x = draw_pair(pair, u).reshape(-1, *laws[0].traits.event_shape)
+            kinds = jnp.full(x.shape, CONTINUOUS)
+        else:
+            drawn = map(self.draw, laws, jax.random.split(key, len(laws)))
+            x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
         kind = kind_argument(laws, kinds)
         moved, log_slope = carry(motion, x, kind)
         densities = jnp.stack([law.log_density(moved, kind) for law in laws])
@@ -168,7 +171,8 @@ def average(
         control = None
         if known is not None:
             other = SQUARED_HELLINGER.pointwise(points.logs, points.log_weight) - known
-            control = [design.by_replicate(row) for row in (other, other * terms, other**2)]
+            x, y = (row.reshape(2, -1).mean(0) for row in (other, terms))  # Points come in pairs.
+            control = [design.by_replicate(row) for row in (x, x * y, x * x)]
         return design.by_replicate(terms), masses, jnp.stack(evidence, 1), control
 
     points_key, probe_key = jax.random.split(key)

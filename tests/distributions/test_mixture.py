@@ -34,7 +34,8 @@ FORMS += [("full student", 3), ("logistic", 2)]
 
 
 @pytest.mark.parametrize(
-    ("family", "dims", "device"), [(*form, "cpu") for form in FORMS] + [("normal", 8, "accelerator")]
+    ("family", "dims", "device"),
+    [(*form, "cpu") for form in FORMS] + [("normal", 8, "accelerator")],
 )
 def test_values_and_gradients_keep_float64_accuracy(family, dims, device, monkeypatch, request):
     # Small blocks, so that the blocked path runs.
@@ -89,7 +90,9 @@ def test_components_are_masked_outside_their_supports():
         return jb.Mixture(parts, [1, 2, 5]).log_prob(x)
 
     x = np.array([-3, -0.5, 0.5, 1.5, 5, np.nan])
-    density = stats.uniform(0, 2).pdf(x) + 2 * stats.gamma(2).pdf(x) + 5 * stats.uniform(-1, 2).pdf(x)
+    density = (
+        stats.uniform(0, 2).pdf(x) + 2 * stats.gamma(2).pdf(x) + 5 * stats.uniform(-1, 2).pdf(x)
+    )
     np.testing.assert_allclose(np.exp(jax.jit(log_prob)(2.0, x)), density / 8, rtol=1e-6)
     slope = jax.grad(lambda high: log_prob(high, x[1:5]).sum())(2.0)
     assert slope == approx(-(0.25 / density[2:4]).sum(), rel=1e-5)
@@ -114,7 +117,11 @@ def test_categorical_components():
 
 def test_batch_axes_and_weights_that_vary_along_them():
     rng = np.random.default_rng(0)
-    loc, weights, x = rng.normal(size=(4, 3)), rng.dirichlet(np.ones(4), 3).T, rng.normal(size=(5, 1))
+    loc, weights, x = (
+        rng.normal(size=(4, 3)),
+        rng.dirichlet(np.ones(4), 3).T,
+        rng.normal(size=(5, 1)),
+    )
     mixture = jb.Mixture(D.Normal(loc, 2.0), weights)
     assert mixture.batch_shape == (3,)
     each = stats.norm(loc, 2)
@@ -157,7 +164,9 @@ def test_predictive_mixes_over_draws():
     draws = pd.DataFrame({"mean": [0, 1, 5], "sd": [1.0, 2.0, 1.0]})
     p = jb.predictive(lambda d: D.Normal(d["mean"], d["sd"]).expand([2]), draws)
     assert p.batch_shape == (2,)
-    assert np.exp(p.log_prob(0.5)) == approx([stats.norm(draws["mean"], draws.sd).pdf(0.5).mean()] * 2)
+    assert np.exp(p.log_prob(0.5)) == approx(
+        [stats.norm(draws["mean"], draws.sd).pdf(0.5).mean()] * 2
+    )
     with pytest.raises(ValueError, match="leading axis"):
         jb.predictive(lambda d: D.Normal(d["a"]), {"a": np.zeros(2), "b": np.zeros(3)})
 
@@ -185,5 +194,7 @@ def test_traced_bad_weights_give_nan():
     def log_prob(weights):
         return jb.Mixture(D.Normal(jnp.arange(2.0)), weights).log_prob(0.0)
 
-    values, gradients = jax.vmap(jax.value_and_grad(log_prob))(jnp.array([[1.0, 1], [-1, -1], [0, 0]]))
+    values, gradients = jax.vmap(jax.value_and_grad(log_prob))(
+        jnp.array([[1.0, 1], [-1, -1], [0, 0]])
+    )
     assert np.isnan(values).tolist() == np.isnan(gradients).all(1).tolist() == [False, True, True]

@@ -48,7 +48,9 @@ def test_gradients_match_differences_and_sampling_is_unbiased(name):
     gradient = both(AT)[1]
     assert gradient == approx(differences, abs=1e-4)
 
-    sampled = jax.jit(jax.jacfwd(lambda x, key: distance(x, method="qmc", key=key, num_samples=4096)))
+    sampled = jax.jit(
+        jax.jacfwd(lambda x, key: distance(x, method="qmc", key=key, num_samples=4096))
+    )
     draws = np.array([sampled(AT, key) for key in jax.random.split(KEY, 40)])
     assert (np.abs(draws.mean(0) - gradient) < 4 * draws.std(0) / 40**0.5 + 1e-4).all()
 

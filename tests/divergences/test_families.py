@@ -143,7 +143,9 @@ SAMPLED = {
     "SineSkewed": lambda t: D.SineSkewed(D.VonMises(vec(t), 2.0).to_event(1), vec(t / 4)),
     "Wishart": lambda t: D.Wishart(5 * t, EYE),
     "WishartCholesky": lambda t: D.WishartCholesky(5 * t, EYE),
-    "ZeroSumNormal": lambda t: (jax.vmap if jnp.ndim(t) else jax.jit)(lambda s: D.ZeroSumNormal(s, (3,)))(t),
+    "ZeroSumNormal": lambda t: (jax.vmap if jnp.ndim(t) else jax.jit)(
+        lambda s: D.ZeroSumNormal(s, (3,))
+    )(t),
 }
 
 REFUSED = {
@@ -152,7 +154,10 @@ REFUSED = {
         lambda: D.IntervalCensoredDistribution(D.Normal(), False, False),
         "likelihood",
     ),
-    "LeftCensoredDistribution": (lambda: D.LeftCensoredDistribution(D.Normal(), True), "likelihood"),
+    "LeftCensoredDistribution": (
+        lambda: D.LeftCensoredDistribution(D.Normal(), True),
+        "likelihood",
+    ),
     "MaskedDistribution": (lambda: D.Normal().mask(False), "masked"),
     "RightCensoredDistribution": (lambda: D.RightCensoredDistribution(D.Normal(), True), "likel"),
     "TruncatedPolyaGamma": (lambda: D.TruncatedPolyaGamma(), "series"),

@@ -115,7 +115,9 @@ def test_singular_ends(method):
 
 def test_tv_for_extreme_shapes():
     a, b = np.array([0.01, 0.3, 1e5]), np.array([0.02, 4, 1.003e5])
-    expected = [one_crossing(stats.loggamma(x), stats.loggamma(y)) for x, y in zip(a, b, strict=True)]
+    expected = [
+        one_crossing(stats.loggamma(x), stats.loggamma(y)) for x, y in zip(a, b, strict=True)
+    ]
     assert value(jb.tv(D.Gamma(a), D.Gamma(b))) == approx(expected, abs=1e-5)
 
 
@@ -170,7 +172,9 @@ def test_counts_of_any_size():
 def test_atoms_beside_a_density():
     spike = jb.Mixture([D.Delta(0.5), D.Normal(), D.Poisson(2.0), D.Delta(1.0)], [1, 4, 3, 2])
     assert value(jb.tv(spike, D.Normal())) == approx(0.6, abs=1e-6)
-    assert value(jb.kl(D.Poisson(2.0), jb.Mixture([D.Poisson(2.0), D.Normal()]))) == approx(np.log(2))
+    assert value(jb.kl(D.Poisson(2.0), jb.Mixture([D.Poisson(2.0), D.Normal()]))) == approx(
+        np.log(2)
+    )
     sampled = jb.tv(spike, D.Delta(1.0), method="mc", key=KEY, num_samples=4096)
     assert abs(value(sampled) - 0.8 + 0.3 * stats.poisson(2).pmf(1)) < 4 * sampled.stderr
 
@@ -186,7 +190,9 @@ def test_independent_discrete_coordinates_are_summed_exactly():
 
 
 def test_transformed_support_is_masked():
-    assert value(jb.tv(shifted(D.Exponential(1.0), 1.0), D.Exponential(1.0))) == approx(1 - 1 / np.e)
+    assert value(jb.tv(shifted(D.Exponential(1.0), 1.0), D.Exponential(1.0))) == approx(
+        1 - 1 / np.e
+    )
     assert value(jb.tv(shifted(D.Exponential(1.0), 0.0, -1.0), D.Exponential(1.0))) == approx(1)
 
 
@@ -205,7 +211,9 @@ def test_a_shared_bijection_is_stripped():
 def test_batches_from_vmap_have_stale_shapes():
     means = jnp.arange(3.0)
     assert value(jb.kl(jax.vmap(D.Normal)(means), D.Normal())) == approx([0, 0.5, 2])
-    assert jax.vmap(lambda p: jb.kl(p, D.Normal()).value)(D.Normal(means, np.ones(3))) == approx([0, 0.5, 2])
+    assert jax.vmap(lambda p: jb.kl(p, D.Normal()).value)(D.Normal(means, np.ones(3))) == approx(
+        [0, 0.5, 2]
+    )
     wide = jax.vmap(lambda m: D.Normal(m).expand([3]).to_event(1))(means)
     sampled = jb.kl(wide, D.Normal(np.zeros(3)).to_event(1), method="mc", key=KEY, num_samples=4096)
     assert (np.abs(value(sampled) - 3 * means**2 / 2) <= 4 * sampled.stderr).all()
@@ -272,3 +280,14 @@ def test_a_density_that_does_not_integrate_to_one_is_reported():
             return super().log_prob(x) + 0.1
 
     assert jb.tv(Doubled(), D.Normal()).status == jb.Status.NOT_CONVERGED
+
+
+@pytest.mark.parametrize("dims", [3, 16])
+def test_many_points_of_a_narrow_product(dims):
+    """jaxlib 0.10.2 miscompiles these shapes if it may fuse them: see `staging.unfused`."""
+    shift = np.linspace(0.1, 0.5, dims)
+    p, q = (D.Normal(jnp.float32(loc), 1.0).to_event(1) for loc in (0 * shift, shift))
+    estimate = jb.tv(p, q, key=jax.random.key(0), method="qmc")
+    assert float(estimate) == pytest.approx(
+        2 * stats.norm.cdf(np.linalg.norm(shift) / 2) - 1, abs=2e-4
+    )

@@ -90,7 +90,10 @@ def test_conversions_match_their_formulas():
         (D.Normal(1.0, 3.0), stats.norm(1, 3)),
         (D.Gamma(0.4, 2.0), stats.gamma(0.4, scale=0.5)),
         (D.Dirichlet(np.array([0.5, 2, 3])), stats.dirichlet([0.5, 2, 3])),
-        (D.MultivariateNormal(np.zeros(2), np.eye(2) + 1), stats.multivariate_normal(cov=np.eye(2) + 1)),
+        (
+            D.MultivariateNormal(np.zeros(2), np.eye(2) + 1),
+            stats.multivariate_normal(cov=np.eye(2) + 1),
+        ),
         (D.Bernoulli(0.2), stats.bernoulli(0.2)),
         (D.Poisson(40.0), stats.poisson(40)),
         (D.LogNormal(1.0, 2.0), stats.lognorm(2, scale=np.e)),
@@ -115,7 +118,9 @@ def test_registered_rule():
 
     p, q = Shifted(np.array([1.0, 2.0])), D.Logistic()
     before = jb.tv(p, q)
-    jb.register_closed_form("tv", Shifted, D.Logistic)(lambda p, q: jnp.tanh(abs(p.loc - q.loc) / 4))
+    jb.register_closed_form("tv", Shifted, D.Logistic)(
+        lambda p, q: jnp.tanh(abs(p.loc - q.loc) / 4)
+    )
     for after in (jb.tv(p, q), jb.tv(q, p)):
         assert (before.method, after.method) == ("quadrature", "exact")
         assert after.value == approx(np.asarray(before.value), abs=1e-5)
