@@ -180,7 +180,7 @@ def least_budget(case, sides):
     variances = [one.var(0).mean(), two.reshape(2, size // 2, -1).var(1).mean()]
     truth = np.asarray(ours(case, 2**21 if case.event_dims else None)(sides, KEY)[0][1])
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
-    for budget in 2 ** np.arange(11 if case.event_dims else 8, 22):
+    for budget in 2 ** np.arange(10 if case.event_dims else 7, 22):
         step = ours(case, int(budget))
         values = np.array([step(sides, jax.random.key(i + 1))[0][1] for i in range(32)])
         if np.sqrt(np.mean((values - truth) ** 2)) <= ERROR:

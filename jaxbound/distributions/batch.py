@@ -32,8 +32,8 @@ class Batch:
 
     def first_axis_last(self) -> "Batch":
         """The same laws, with the first batch axis moved to the end."""
-        last = len(self.shape) - 1
-        return self._edit(lambda a: jnp.moveaxis(a, 0, last), (*self.shape[1:], self.shape[0]))
+        law = jax.tree.map(lambda a: jnp.moveaxis(a, 0, len(self.shape) - 1), self.law)
+        return Batch(law, (*self.shape[1:], self.shape[0]))
 
     def map(self, function: Callable[[Any], Any]) -> Any:
         """`function` of each law, with the batch's axes in front."""

@@ -19,6 +19,7 @@ from jaxbound.divergences.problem import Problem
 # Where a cell is first cut, in t, counted from one local width away from the anchor. Tails are
 # followed for e¹¹⁵ ≈ 1e50 widths.
 _LADDER = np.array([-14, -5, -1.8, 0, 0.62, 1.15, 1.65, 2.4, 4.5, 12, 40, 115])
+_SHORT_LADDER = np.array([0, 1, 2, 4.5, 115])  # For a budget of under 32 panels.
 _CAP = -2e4  # A pole's first panel runs from here to t = 0, nearer than floats can resolve.
 _SPACING = 2.5  # Among many bumps, one anchor serves this many local widths.
 
@@ -33,6 +34,7 @@ class Cells(NamedTuple):
     reach: jax.Array  # The greatest t.
     skipped: jax.Array  # The rungs of the ladder that lie below the cell.
     ends: jax.Array
+    ladder: jax.Array
 
     def panels(self, index: jax.Array) -> jax.Array:
         """The first panels with these numbers, as rows of (cell, least t, greatest t)."""
@@ -40,8 +42,8 @@ class Cells(NamedTuple):
         rung = index - jnp.where(cell > 0, self.ends[cell - 1], 0) - self.pole[cell]
 
         def cut(rung: jax.Array) -> jax.Array:
-            step = jnp.clip(self.skipped[cell] + rung - 1, 0, len(_LADDER) - 1)
-            inner = self.base[cell] + jnp.asarray(_LADDER)[step]
+            step = jnp.clip(self.skipped[cell] + rung - 1, 0, len(self.ladder) - 1)
+            inner = self.base[cell] + self.ladder[step]
             return jnp.where(rung < 0, _CAP, jnp.where(rung == 0, 0, inner))
 
         high = jnp.where(index == self.ends[cell] - 1, self.reach[cell], cut(rung + 1))
@@ -88,13 +90,14 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     reach = jnp.minimum(jnp.log(room / scale + ~pole[:, None]), base + _LADDER[-1])
     alive &= reach > jnp.where(pole, 3, 0)[:, None]
 
-    rungs = base[..., None] + _LADDER
+    ladder = _LADDER if most_panels >= 32 else _SHORT_LADDER
+    rungs = base[..., None] + ladder
     skipped = (rungs <= 0).sum(-1)
     cuts = ((rungs > 0) & (rungs < reach[..., None] - 0.4)).sum(-1)
     counts = jnp.where(alive, 1 + cuts + pole[:, None], 0)
     columns = (places[:, None], scale * np.array([-1, 1]), pole[:, None], base, reach, skipped)
     flat = [jnp.broadcast_to(column, reach.shape).ravel() for column in columns]
-    return Cells._make([*flat, jnp.cumsum(counts.ravel())])
+    return Cells._make([*flat, jnp.cumsum(counts.ravel()), jnp.asarray(ladder)])
 
 
 def _sorted(places: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -126,7 +129,7 @@ def _needed(places: jax.Array, widths: jax.Array, pole: jax.Array, most_panels: 
         apart = steps > 1e-6
     else:
         distance = jnp.cumsum(jnp.minimum(steps, 20 * _SPACING))
-        crowded = jnp.minimum(steps, _SPACING).sum() / max(0.4 * most_panels - 6, 1)
+        crowded = jnp.minimum(steps, _SPACING).sum() / max(0.4 * most_panels - 6, 2.5)
         apart = jnp.diff(jnp.floor(distance / jnp.maximum(_SPACING, crowded)), prepend=0) > 0
     before, after = _neighbours(places, pole)
     clear = jnp.minimum(places - before, after - places) > widths / 4

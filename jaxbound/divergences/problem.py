@@ -30,6 +30,11 @@ class Problem(NamedTuple):
     unbounded: bool = False
     breaks: Any = ()
 
+    @property
+    def has_poles(self) -> bool:
+        """Whether there are points at which a density or a term may jump."""
+        return len(self.breaks) > 0 or any(law.traits.bounded for law in self.laws)
+
     def landmarks(self) -> tuple[jax.Array, jax.Array]:
         """The centres and widths of all the bumps. One that cannot be placed is at infinity."""
         marks = [law.landmarks() for law in jax.lax.stop_gradient(list(self.laws))]

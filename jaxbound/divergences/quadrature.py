@@ -35,8 +35,9 @@ class _State(NamedTuple):
 def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     """The problem's integrals over its continuous part, with at most about `budget` points."""
     places, widths = mesh.anchors(problem)
-    most = min(256 + 24 * len(places), _MOST_PANELS) if budget is None else max(budget // 9, 32)
-    most = min(most, 16 * _MOST_PANELS)
+    most = min(256 + 24 * len(places), _MOST_PANELS)
+    if budget is not None:
+        most = min(max(budget // 9, 32 if problem.has_poles else _CHUNK), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
     fixed = problem._replace(params=jax.lax.stop_gradient(problem.params))
     state = _refine(fixed, cells, most, tolerance)
@@ -110,14 +111,13 @@ def _evaluate(
     cell, low, high = rows[:, :1].astype(int), rows[:, 1:2], rows[:, 2:]
     anchor, scale, pole = cells.anchor[cell], cells.scale[cell], cells.pole[cell]
     t = low * (1 - panels.NODES) / 2 + high * (1 + panels.NODES) / 2
-    has_poles = len(problem.breaks) > 0 or any(law.traits.bounded for law in problem.laws)
     cap = pole & (high <= 0)
     x = anchor + scale * (jnp.exp(jnp.where(cap, _PROBES, t)) - ~pole)
     moved, log_slope = carry(motion, x.ravel(), CONTINUOUS)
     logs = problem.log_densities(problem.params, moved, CONTINUOUS) + log_slope
     logs = logs.reshape(-1, *t.shape)
     log_weight = jnp.log(jnp.abs(scale) * (high - low) / 2) + t
-    if has_poles:
+    if problem.has_poles:
         # x has been rounded. Using the t that it really has keeps a singular density smooth.
         actual = jnp.log(jnp.where(pole, (x - anchor) / scale, 1))
         log_weight += jnp.where(pole & ~cap, actual - t, 0)

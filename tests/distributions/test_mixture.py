@@ -198,3 +198,9 @@ def test_traced_bad_weights_give_nan():
         jnp.array([[1.0, 1], [-1, -1], [0, 0]])
     )
     assert np.isnan(values).tolist() == np.isnan(gradients).all(1).tolist() == [False, True, True]
+
+
+def test_as_many_components_as_batch_entries():
+    loc = np.array([[0.0, 10.0], [1.0, 12.0]])
+    expected = np.log(stats.norm.pdf(9.0, loc).mean(0))
+    np.testing.assert_allclose(jb.Mixture(D.Normal(loc, 1.0)).log_prob(9.0), expected, rtol=1e-5)
