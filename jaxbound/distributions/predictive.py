@@ -59,6 +59,7 @@ def predictive(
         draws = Predictive(guide, params=params, num_samples=count)(guide_key, *args, **kwargs)
     elif hasattr(draws, "losses") and hasattr(draws, "params"):
         raise ValueError("draws is the result of SVI, so pass its guide= too.")
+    sampled = hasattr(draws, "get_samples")
     draws = as_draws(draws)
     if site is None:
         return mixture_of_draws(likelihood, draws, None)
@@ -74,7 +75,13 @@ def predictive(
 
         model = handlers.substitute(handlers.seed(likelihood, key), substitute_fn=value)
         trace = handlers.trace(model).get_trace(*args, **kwargs)
-        _check_sites(trace, site, fresh, {*draw, *params})
+        # MCMC holds parameters at their start, and a Bayesian Flax module leaves its own empty.
+        constants = {
+            name
+            for name, message in trace.items()
+            if message["type"] == "param" and (sampled or not jax.tree.leaves(message["value"]))
+        }
+        _check_sites(trace, site, fresh, {*draw, *params, *constants})
         return trace[site]["fn"]
 
     keys = jax.random.split(task_key, len(jax.tree.leaves(draws)[0]))

@@ -66,6 +66,8 @@ def expected_convergence(
 def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decomposition:
     """The same decomposition, with a Bayesian bound in place of C in every decomposed margin.
 
+    The "quantile" and "cvar" margins come from the errors themselves, so they do not change.
+
     Args:
         decomposition: From `decompose`, with `best`.
         convergence: From `parameter_convergence` or `expected_convergence`, or a number. Both are
@@ -85,4 +87,5 @@ def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decompo
         convergence=poison(jnp.maximum(value, d.convergence), status),
         stderr=d.stderr._replace(convergence=error),
         status=status,
+        bayesian=True,
     )

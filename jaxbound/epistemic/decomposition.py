@@ -53,6 +53,7 @@ class Decomposition(Result):
         source: The source tasks.
         held_out: Whether `tasks` are target tasks, which the predictor has not seen.
         has_best: Whether B and C were told apart.
+        bayesian: Whether `convergence` is a bound on C from `bayesian_transfer`.
     """
 
     bias: jax.Array
@@ -71,6 +72,7 @@ class Decomposition(Result):
     source: Tasks
     held_out: bool = static()
     has_best: bool = static()
+    bayesian: bool = static(default=False)
 
     def margin(
         self,
@@ -143,6 +145,7 @@ class Decomposition(Result):
         methods: str | Sequence[str] = ("quantile", "cantelli"),
         *,
         confidence: float | None = None,
+        learner_view: bool = False,
         worst: int = 3,
     ) -> str:
         """The terms, the margins and their standing, what dominates, and the worst tasks.
@@ -150,7 +153,7 @@ class Decomposition(Result):
         `print(d)` prints this report with its defaults.
         """
         methods = (methods,) if isinstance(methods, str) else tuple(methods)
-        return report.report(self, delta, methods, confidence, worst)
+        return report.report(self, delta, methods, confidence, learner_view, worst)
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each task. Its looseness is B + C + D - e."""
@@ -223,7 +226,9 @@ def decompose(
     key = None if key is None else need_key(key, "sample")
     tasks = source if target is None else target
     edges, options = shared_edges(source, target), options_for("auto", num_samples)
-    terms, stderr, least_probability, status = measure(boxes, edges, key, options)
+    categories = source.categories or tasks.categories or ()
+    coded = categories != tuple(range(len(categories)))
+    terms, stderr, least_probability, status = measure(boxes, edges, key, options, coded)
     raise_if_invalid(status, boxes)
     learner_shift, dispersion, mean_error = _derived(terms, tasks.weights)
     return Decomposition(

@@ -89,14 +89,18 @@ def _with_confidence(
     Every sound method gives such a number when it is applied to the sample at a lower level.
 
     If the predictor has seen the tasks, their errors are not independent. But the distances from
-    any one task j to the other n - 1 are, and TV(Qⱼ, Qᵢ) ≤ eⱼ + eᵢ. So with the risk shared among
-    the n choices of j, a new error is at most 2 min eⱼ above the limit for n - 1 draws.
+    any one task j to the other n - 1 are, and TV(Qⱼ, Qᵢ) ≤ min(eⱼ + eᵢ, Tⱼ + Tᵢ). With the risk
+    shared among the n choices of j, a new error is at most eⱼ above the limit of those distances.
     """
     weights = e.weights / e.weights.sum()
     n = jax.lax.stop_gradient(1 / (weights**2).sum())
     draws, risk = (n - 1, risk / n) if e.seen else (n, risk)
-    extra = 2 * jnp.where(weights > 0, e.errors, 1).min() * e.seen
-    scores, none = _rounded(e.errors + extra, dtype), jnp.zeros(())
+    scores, extra, none = e.errors, jnp.zeros(()), jnp.zeros(())
+    if e.seen:
+        j = jnp.where(weights > 0, e.errors + e.deviations, jnp.inf).argmin()
+        scores = e.errors[j] + jnp.minimum(e.errors[j] + e.errors, e.deviations[j] + e.deviations)
+        extra = 2 * (e.errors if method == "cvar" else e.deviations)[j]
+    scores = _rounded(scores, dtype)
     if tail:
         if method == "quantile":
             share = margins.quantile_tail(scores, weights, none, at)

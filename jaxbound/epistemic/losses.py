@@ -36,6 +36,7 @@ class LossMargins(Result):
         kl: The epistemic part of the cross-entropy: a margin on KL(task‖predictor), which is the
             cross-entropy less the new task's own entropy. It is log(1 + 2m²/b) for a predictor
             that gives each of finitely many outcomes at least b, and otherwise infinite.
+            The "published" method gives the paper's 2m²/b.
         aleatoric: The aleatoric part: the entropy of each task at hand, in nats. None where b is
             not known, since there is then no margin to add it to.
         delta: The level.
@@ -116,12 +117,18 @@ def loss_margins(
     m = d.margin(delta, method, confidence=confidence, learner_view=learner_view)
     least, status = d.least_probability, d.status
     if min_probability is not None:
+        if not d.tasks.discrete:
+            raise ValueError(
+                "min_probability needs tasks with finitely many outcomes: no TV margin bounds the "
+                "cross-entropy of continuous ones."
+            )
         least = as_floats("min_probability", min_probability, ndim=0)
         status = status | UNIT.check("min_probability", least, Status.INVALID_SETTING)
     finite, points = least is not None, math.prod(d.tasks.barycenter.batch_shape)
     least = least if finite else jnp.zeros(())
-    square = m**2 if points == 1 else jnp.minimum(points * m**2, m)
-    kl = jnp.log1p(2 * square / jnp.where(least > 0, least, 1)) + jnp.where(least > 0, 0, jnp.inf)
+    square = m**2 if points == 1 or method == "published" else jnp.minimum(points * m**2, m)
+    chi_squared = 2 * square / jnp.where(least > 0, least, 1) + jnp.where(least > 0, 0, jnp.inf)
+    kl = chi_squared if method == "published" else jnp.log1p(chi_squared)
     return LossMargins(
         tv=m,
         l1=2 * m,

@@ -38,6 +38,7 @@ _ASSUMPTIONS = {
     "law": "It assumes that the source and target task distributions are within epsilon.",
 }
 _AT_LEAST_ONE = Rule(lambda x: (x >= 1) & (x < float("inf")), "finite and at least 1")
+_SIGNED_UNIT = Rule(lambda x: abs(x) <= 1, "between -1 and 1")
 _SAME = 1e-6  # Tasks that are nearer than this are one task.
 
 
@@ -169,14 +170,18 @@ def neighbourhood(
         beta: β, as from `beta`. Only the published bound and `nested` use it.
         nested: For the "law" model, states that no task has more than β times its source weight in
             the target. Then also Pr_target(e > m) ≤ β Pr_source(e > m).
-        shift: D, for the published bound only. By default it is its bound, diam + ε or ε.
+        shift: D or D_learner, for the published bound only. By default, diam + ε or ε.
     """
     d = require_decomposition(decomposition)
     if d.held_out:
         raise ValueError("A neighbourhood stands in for the target: call decompose without one.")
     if nested and (beta is None or model != "law"):
         raise ValueError('nested=True needs beta and model="law".')
-    given = {"epsilon": (epsilon, UNIT), "beta": (beta, _AT_LEAST_ONE), "shift": (shift, UNIT)}
+    given = {
+        "epsilon": (epsilon, UNIT),
+        "beta": (beta, _AT_LEAST_ONE),
+        "shift": (shift, _SIGNED_UNIT),
+    }
     values: dict[str, Any] = {"beta": None, "shift": None}
     status = d.status
     for name, (value, rule) in given.items():
@@ -228,7 +233,7 @@ def _least_epsilon(boxes: list[Box], key: jax.Array, model: str, dtype: str) -> 
         else:
             gaps, partners = jax.lax.map(nearest, masses)
             excess = jnp.zeros_like(old).at[partners].add(jnp.append(old, -new) * (gaps <= _SAME))
-            radius = jnp.maximum(excess, 0).sum()
+            radius = jnp.minimum(jnp.maximum(excess, 0).sum(), 1)
         bad = ~(cells.all_valid(batches[0]) & cells.all_valid(batches[1]))
         return spoil(radius, bad, [batch.law for batch in batches])
 

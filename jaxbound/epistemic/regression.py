@@ -59,6 +59,9 @@ class NormalInverseGamma(dist.Distribution):
         given = given * np.eye(size) if given.ndim == 0 else given
         if given.shape != (size, size):
             raise ValueError(f"covariance must be {size} × {size}, but has shape {given.shape}.")
+        host = np.asarray(given) if scale_tril is None and is_concrete(given) else np.eye(1)
+        if not np.abs(host - host.T).max() <= 1e-4 * np.abs(host).max():
+            raise ValueError("covariance must be finite and symmetric.")
         self.scale_tril = jnp.linalg.cholesky(given) if scale_tril is None else given
         FINITE.check("loc", self.loc, Status.INVALID_PARAMETERS)
         POSITIVE.check("concentration", self.concentration, Status.INVALID_PARAMETERS)

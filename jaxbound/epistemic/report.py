@@ -85,7 +85,12 @@ def scope(d: "Decomposition") -> list[str]:
 
 
 def report(
-    d: "Decomposition", delta: Any, methods: tuple[str, ...], confidence: Any, worst: int
+    d: "Decomposition",
+    delta: Any,
+    methods: tuple[str, ...],
+    confidence: Any,
+    learner_view: bool,
+    worst: int,
 ) -> str:
     """The terms, the margins with their standing, a diagnosis and the worst tasks."""
     kind = "a population of" if d.tasks.population else "a sample of"
@@ -106,12 +111,14 @@ def report(
     rows.append(("mean error", d.mean_error, floors.get("e", "")))
     for method in methods:
         sure = None if method == "published" else confidence
-        margin = d.margin(delta, method, confidence=sure)
+        margin = d.margin(delta, method, confidence=sure, learner_view=learner_view)
         label = f"{percent(1 - delta)} margin, {method}"
         rows.append((label, margin, verdict(margin, standing(d, method, sure))))
     if (error := max(np.max(term) for term in d.stderr)) > 0:
         rows.append(("numerical error", f"{error:.1g}", "the greatest of any distance"))
     notes = [f"Status: {d.message}.", *_assumptions(d), *scope(d)]
+    if learner_view:
+        notes.append("Decomposed margins use D in the learner's view.")
     if single and np.isfinite(d.errors).all():
         notes.append(f"{d.dominant} dominates. {REMEDIES[d.dominant]}")
         listing = ", ".join(f"{label!r} ({error:.3f})" for label, error in d.worst(worst))
@@ -136,6 +143,8 @@ def _floors(d: "Decomposition") -> dict[str, str]:
 
 def _assumptions(d: "Decomposition") -> list[str]:
     notes = [] if d.held_out else ["There is no target, so the margins assume no shift."]
+    if d.bayesian:
+        notes.append("C is replaced by its bound from the posterior.")
     if not d.tasks.population:
         unseen = " that the predictor has not seen" * d.held_out
         notes.append(

@@ -19,7 +19,9 @@ from jaxbound.core import (
     table,
     whole_number,
 )
+from jaxbound.distributions import Mixture
 from jaxbound.distributions.boxes import box, unbox
+from jaxbound.divergences import tv
 from jaxbound.epistemic.decomposition import Decomposition, decompose
 from jaxbound.epistemic.tasks import Tasks
 
@@ -65,7 +67,8 @@ def bootstrap(
     """Bootstrap intervals for the terms of `decompose`, by resampling whole tasks.
 
     Each is the estimate ± a quantile of the replicates' distance from it, clipped to the term's
-    range. Unlike a percentile interval, that can reach zero, where a distance is biased upward.
+    range. That alone fails near zero, where a distance to a sampled barycenter is biased upward, so
+    its lower end also allows for the whole distance that resampling moves the barycenters.
     The predictor and `best` stay fixed, and a population is not resampled. The intervals are
     asymptotic in the number of tasks, and do not remove the noise floor of histograms.
 
@@ -104,19 +107,27 @@ def _resample(
     given: Any, keys: jax.Array, estimate: Any, confidence: jax.Array, num_samples: int | None
 ) -> Any:
     predictor, best, sides, points_key = given
+    options: Any = {"key": points_key, "num_samples": num_samples}
 
     def replicate(key: jax.Array) -> Any:
-        drawn = map(_redrawn, sides, jax.random.split(key, len(sides)))
-        options = {"best": unbox(best), "key": points_key, "num_samples": num_samples}
-        d = decompose(unbox(predictor), *drawn, **options)  # type: ignore[arg-type]
-        return _terms(d), d.status
+        drawn = list(map(_redrawn, sides, jax.random.split(key, len(sides))))
+        d = decompose(unbox(predictor), *drawn, best=unbox(best), **options)  # type: ignore[misc]
+        old, new = ([side.barycenter for side in both] for both in (sides, drawn))
+        source_moves, gap_moves = tv(old[0], new[0], **options).value.mean(), 0.0
+        if len(sides) == 2:  # The change in source - target, as a distance between mixtures.
+            crossed = Mixture([old[0], new[1]]), Mixture([new[0], old[1]])
+            gap_moves = 2 * tv(*crossed, **options).value.mean()
+        below = {"bias" if d.has_best else "convergence": source_moves, "shift": gap_moves}
+        above = {"learner_shift": source_moves} if d.has_best and d.held_out else {}
+        return _terms(d), below | {"learner_shift": gap_moves}, above, d.status
 
-    terms, statuses = jax.lax.map(replicate, keys)
+    terms, below, above, statuses = jax.lax.map(replicate, keys)
     lower, upper = {}, {}
     for name, value in estimate.items():
-        width = jnp.quantile(jnp.abs(terms[name] - value), confidence, method="higher")
-        lower[name] = jnp.maximum(value - width, -1 if name == "learner_shift" else 0)
-        upper[name] = jnp.minimum(value + width, 1)
+        moves = (jnp.maximum(jnp.abs(terms[name] - value), m.get(name, 0)) for m in (below, above))
+        down, up = (jnp.quantile(move, confidence, method="higher") for move in moves)
+        lower[name] = jnp.maximum(value - down, -1 if name == "learner_shift" else 0)
+        upper[name] = jnp.minimum(value + up, 1)
     return lower, upper, merge(statuses)
 
 

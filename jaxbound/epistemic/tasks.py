@@ -20,6 +20,7 @@ from jaxbound.core import (
     whole_number,
 )
 from jaxbound.distributions import Mixture
+from jaxbound.distributions.law import ATOM
 from jaxbound.distributions.mixture import mixture_of_draws
 from jaxbound.epistemic import columns, conditionals, histograms
 
@@ -189,6 +190,11 @@ class Tasks:
     def weights(self) -> jax.Array:
         """The weights, which sum to one."""
         return self.barycenter.weights
+
+    @property
+    def discrete(self) -> bool:
+        """Whether every task has all its mass on atoms."""
+        return self.barycenter._kinds == {ATOM}
 
     def unlabelled(self) -> "Tasks":
         """The same tasks with no labels, so that new labels cause no new compilation."""

@@ -17,7 +17,6 @@ from jaxbound.distributions.convert import as_laws, simplify
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
-from jaxbound.divergences.api import kernel_dtype
 from jaxbound.divergences.methods import Options
 from jaxbound.epistemic.binning import on_bins
 
@@ -43,30 +42,36 @@ _PAIRS = (
 )
 
 
-@functools.partial(jax.jit, static_argnames="options")
+@functools.partial(jax.jit, static_argnames=("options", "coded"))
 def measure(
-    boxes: dict[str, Box], edges: Any, key: Any, options: Options
+    boxes: dict[str, Box], edges: Any, key: Any, options: Options, coded: bool
 ) -> tuple[Terms, Terms, Any, jax.Array]:
     """The terms, their errors, the predictor's least probability, and a status.
 
     `boxes` holds the "predictor" and the "source" barycenter, and may hold "best" and "target".
-    Either of those that is missing is the source barycenter.
+    Either of those that is missing is the source barycenter. `coded` says that the tasks' outcomes
+    are codes for categories, which only a categorical distribution can be compared with.
     """
-    return in_float64(functools.partial(_measure, options=options), boxes, edges, key)
+    return in_float64(functools.partial(_measure, options=options, coded=coded), boxes, edges, key)
 
 
-def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options) -> Any:
+def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, coded: bool) -> Any:
     last = "target" if "target" in boxes else "source"
     names: list[str] = [name for name in ("predictor", "best", "source", "target") if name in boxes]
     mixture: Mixture = unbox(boxes[last])
     if mixture.mapped_axes or unbox(boxes["source"]).mapped_axes:
         raise ValueError("These tasks were built under vmap. Call decompose under vmap too.")
-    dtype = kernel_dtype(mixture.event_shape, options)
+    dtype = options.dtype if math.prod(mixture.event_shape) > 1 else "float64"
     batches = {name: as_laws(boxes[name], dtype) for name in names[:-1]}
     batches[last] = mixture.as_blend(dtype)
 
     converged = jnp.array(True)
     for name in names:
+        if coded and not isinstance(simplify(batches[name]).law, Table):
+            raise ValueError(
+                f"{name} must be Categorical or Bernoulli, in the order of the tasks' categories. "
+                "To compare a distribution of numbers, build the tasks with bins=."
+            )
         if name in ("predictor", "best"):
             batches[name], binned = on_bins(name, batches[name], edges, options.dtype)
             converged &= binned.all()

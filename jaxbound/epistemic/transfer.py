@@ -70,11 +70,15 @@ class TransferCurve(Result):
         header = ("predictor", "error", "stderr", "to source", "looseness", "negative")
         notes = [f"Status: {self.message}."]
         if self.onset.ndim == 0:
-            turn = f"Transfer turns negative at {self.labels[self.onset]!r}."
-            notes.append(
-                turn if self.onset >= 0 else "No negative transfer beyond Monte Carlo error."
-            )
+            notes.append(self._finding())
         return table("Transfer curve", [header, *rows], notes)
+
+    def _finding(self) -> str:
+        if self.onset >= 0:
+            return f"Transfer turns negative at {self.labels[self.onset]!r}."
+        if np.isinf(self.stderr).any():
+            return "One sampled task allows no test. To ask about it alone, use population=True."
+        return "No negative transfer beyond Monte Carlo error."
 
 
 def transfer_curve(

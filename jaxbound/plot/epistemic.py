@@ -47,6 +47,7 @@ def margin_curve(
     d: Decomposition,
     methods: str | Sequence[str] = ("quantile", "cvar", "cantelli", "markov"),
     *,
+    learner_view: bool = False,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The margin against delta, for each method. The legend says which are guarantees."""
@@ -56,7 +57,8 @@ def margin_curve(
     for method in [methods] if isinstance(methods, str) else methods:
         standing = report.standing(d, method).split(":")[0]
         style = "-" if standing == "guarantee" else "--"
-        ax.plot(deltas, d.margin(deltas, method), style, label=f"{method} ({standing})")
+        margins = d.margin(deltas, method, learner_view=learner_view)
+        ax.plot(deltas, margins, style, label=f"{method} ({standing})")
     ax.axhspan(1, 1.1, color="0.9", label="vacuous")
     ax.set(xscale="log", xlim=(0.01, 0.5), ylim=(0, 1.1))
     ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
