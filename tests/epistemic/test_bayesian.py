@@ -7,6 +7,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from flax import nnx
+from numpyro.contrib.module import random_nnx_module
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
@@ -49,7 +51,9 @@ def test_parameter_convergence():
     with pytest.raises(ValueError, match="to_event"):
         jb.parameter_convergence(dist.Normal(np.zeros(2)), dist.Normal(np.ones(2)))
     with pytest.raises(ValueError, match="positive definite"):
-        jb.NormalInverseGamma([0, 0], np.ones((2, 2)) * [1, -1])
+        jb.NormalInverseGamma([0, 0], np.ones((2, 2)) - np.eye(2))
+    with pytest.raises(ValueError, match="symmetric"):
+        jb.NormalInverseGamma([0, 0], [[1, 0], [0.5, 1]])
 
 
 @numpyro.handlers.reparam(config={"level": LocScaleReparam(0)})
@@ -90,12 +94,25 @@ def test_predictive_from_a_guide():
     svi = numpyro.infer.SVI(model, guide, numpyro.optim.Adam(0.1), numpyro.infer.Trace_ELBO())
     fitted = svi.run(KEY, 50, np.array([0.0, 3.0, 6.0]), progress_bar=False)
     p, params = jb.predictive(model, fitted, site="y", guide=guide, key=KEY), fitted.params
-    assert p.mean[0] == pytest.approx(params["mean_auto_loc"], abs=0.15)
-    assert p.variance[0] == pytest.approx(
-        params["scale"] ** 2 + params["mean_auto_scale"] ** 2, 0.05
-    )
+    np.testing.assert_allclose(p.mean, params["mean_auto_loc"], atol=0.15)
+    variance = params["scale"] ** 2 + params["mean_auto_scale"] ** 2
+    np.testing.assert_allclose(p.variance, variance, 0.05)
     with pytest.raises(ValueError, match="guide="):
         jb.predictive(model, fitted, site="y")
+
+
+def test_predictive_from_a_bayesian_flax_module():
+    layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+
+    def model(x, prior):
+        network = random_nnx_module("nn", layer, prior)
+        numpyro.sample("y", dist.Normal(network(x)[:, 0], 1.0))
+
+    draws, x = {"nn/kernel": np.full((3, 1, 1), 2.0), "nn/bias": np.ones((3, 1))}, np.eye(2, 1)
+    p = jb.predictive(model, draws, site="y", args=(x, dist.Normal()))
+    np.testing.assert_allclose(p.mean, [3, 1], rtol=1e-6)
+    with pytest.raises(ValueError, match="no values for"):
+        jb.predictive(model, draws, site="y", args=(x, {"bias": dist.Normal()}))
 
 
 def test_tasks_from_a_prior():
@@ -107,11 +124,17 @@ def test_tasks_from_a_prior():
     assert d.margin(0.1) == pytest.approx(0.45, abs=0.02)
 
 
+def prior_error(loc, scales):
+    line = np.linspace(-12, 12, 4001)
+    gaps = stats.t.pdf(line, 40, 0, 1.5**0.5) - stats.norm.pdf(line, loc, scales[:, None])
+    return np.trapezoid(np.abs(gaps), line).mean() / 2
+
+
 @pytest.mark.parametrize(("source_sum", "target_sum", "onset"), [(1, 2, -1), (-1, 1, 1), (2, 1, 2)])
 def test_the_three_kinds_of_transfer(source_sum, target_sum, onset):
     """The paper's regression at x = (1, 1), with outcomes at their means."""
     rng, prior = np.random.default_rng(0), jb.NormalInverseGamma([0, 0], 1, 20, 10)
-    x, scales = rng.uniform(size=(100, 2)), stats.invgamma.rvs(20, 0, 10, (2, 200), rng) ** 0.5
+    x, scales = rng.uniform(size=(100, 2)), (10 / rng.gamma(20, size=(2, 200))) ** 0.5
     sizes = (0, 1, 100)
     rows = [x * (np.arange(100) < n)[:, None] for n in sizes]
     steps = [prior.update(r, r[:, 0] * source_sum, learn_variance=False) for r in rows]
@@ -120,10 +143,7 @@ def test_the_three_kinds_of_transfer(source_sum, target_sum, onset):
     curve = jb.transfer_curve(steps, source, target, labels=sizes)
     assert curve.onset == onset and (np.diff(curve.to_source) < 0).all()
     assert ("turns negative" in str(curve)) == (onset > 0)
-    # The prior's mean error, by independent quadrature.
-    assert curve.error[0] == pytest.approx(
-        0.7093 if target_sum == 2 else 0.4416, abs=3 * curve.stderr[0]
-    )
+    assert curve.error[0] == pytest.approx(prior_error(target_sum, scales[1]), abs=1e-4)
     shift = 2 * stats.t.cdf(abs(source_sum - target_sum) / 2**0.5, 40) - 1
     np.testing.assert_allclose(curve.looseness, curve.to_source + shift - curve.error, atol=0.01)
     ax = jb.plot.transfer(curve, ax=matplotlib.figure.Figure().subplots())
@@ -142,6 +162,13 @@ def test_noise_is_not_called_negative_transfer():
     heads = np.random.default_rng(0).choice([0.1, 0.9], (1000, 31))
     flagged, rises = jax.jit(jax.vmap(found))(heads)
     assert flagged.mean() <= 0.05 and rises.mean() > 0.4
+
+
+def test_one_target_task_is_tested_only_as_a_population():
+    steps, source = [dist.Bernoulli(p) for p in (0.4, 0.6)], jb.Tasks(dist.Bernoulli(np.ones(1)))
+    for population, words in ((True, "turns negative at 1"), (False, "allows no test")):
+        target = jb.Tasks(dist.Bernoulli(np.zeros(1)), population=population)
+        assert words in str(jb.transfer_curve(steps, source, target))
 
 
 def test_everything_lowers_for_a_gpu():

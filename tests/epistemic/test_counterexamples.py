@@ -54,10 +54,9 @@ def test_no_constant_repairs_it():
 def test_published_cross_entropy_and_hellinger_margins_fail():
     probs, d = rotations([0.02, 0.49, 0.49])
     kl = stats.entropy(probs[0], np.full(3, 1 / 3))
-    assert (
-        kl >= 2 * 3 * 0.23**2
-    )  # The paper's margin, which is said to fail at most 92.8% of tasks.
-    assert jb.loss_margins(d, 0.928, "published").kl < kl <= jb.loss_margins(d, 0.928).kl
+    published = jb.loss_margins(d, 0.928, "published").kl
+    assert published == pytest.approx(2 * 3 * 0.23**2, abs=5e-4)
+    assert published < kl <= jb.loss_margins(d, 0.928).kl
 
     probs, d = rotations([0.995] + [0.001] * 5)
     squared = 1 - np.sqrt(probs[0] / 6).sum()

@@ -89,6 +89,14 @@ def test_default_margin_covers(family, held_out):
             assert failed.mean() <= 0.2 + 3 * (0.2 * 0.8 / RUNS) ** 0.5
 
 
+def test_confident_margin_for_a_far_predictor_that_saw_the_tasks():
+    samples, fresh = draws("similar")
+    far = np.tile(np.repeat([0.035, 0.005], OUTCOMES // 2), (RUNS, 1))
+    sure = simulate(far, samples, np.ones(MOST), False)[1]["quantile"]
+    needed = np.quantile(finite.tv(far[0], fresh), 0.8)
+    assert needed <= sure.min() and sure.max() < needed + 0.25
+
+
 def test_default_margin_is_not_wasteful():
     margins, _, errors = run("varied", 19, True)
     assert (errors <= margins[:, :1]).mean() == pytest.approx(0.9, abs=0.015)

@@ -45,7 +45,10 @@ def test_report(schools):
         assert words in text
     assert "B + C" not in text and "vacuous" not in text
     assert "vacuous" in schools.report(0.1, "markov")
-    assert "with 95% confidence" in schools.report(confidence=0.95)
+    assert "with 95% confidence" in schools.report(methods="quantile", confidence=0.95)
+    viewed = schools.margin(0.1, "cantelli") - schools.shift + schools.learner_shift
+    assert f"{viewed:.3f}"[:-1] in schools.report(learner_view=True)
+    assert "from the posterior" in str(jb.bayesian_transfer(schools, 0.5))
     assert schools.worst(1) == [(frame.error.idxmax(), frame.error.max())]
     assert str(frame.error.idxmax()) in text and frame.rows.sum() == 3543
 
@@ -89,6 +92,9 @@ def test_categories_and_tied_quantiles():
     assert tasks.counts.tolist() == [[1, 0, 1], [0, 0, 2]]
     with pytest.raises(ValueError, match="same categories"):
         jb.decompose(tasks.barycenter, tasks, jb.Tasks.from_data(["x"], [1], categories="xyz"))
+    ratings = jb.Tasks.from_data([1, 3, 2, 2], [1, 1, 2, 2], categories=[1, 2, 3])
+    with pytest.raises(ValueError, match="predictor must be Categorical"):
+        jb.decompose(dist.Poisson(2.0), ratings)
     assert jb.Tasks.from_data([0] * 9 + [3], [1] * 10, bins=4).counts.tolist() == [[9, 1]]
 
 
@@ -181,9 +187,8 @@ def test_bootstrap_covers(lean):
         "dispersion": (finite.tv(centre, tasks) ** 2).mean(),
     }
     for name, value in truth.items():
-        assert 0.87 <= ((found.lower[name] <= value) & (value <= found.upper[name])).mean() < 1, (
-            name
-        )
+        covered = (found.lower[name] <= value) & (value <= found.upper[name])
+        assert 0.9 <= covered.mean() < 1, name
 
 
 @jax.jit

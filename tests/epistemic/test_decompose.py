@@ -94,17 +94,16 @@ def reference(case, theta):
 
 
 THETAS = np.array([[0.3, 1.3, 0.0, 0.0], [-0.8, 0.7, 0.4, 0.5]])
-CASES = [Categorical(), Scalar(), Covariates(), Multivariate(), MixedList()]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: type(case).__name__)
+@pytest.mark.parametrize("case", [Scalar(), MixedList()], ids=lambda case: type(case).__name__)
 def test_eagerly(case):
     values, status = terms(case, THETAS[0])
     assert status == 0
     np.testing.assert_allclose(values, reference(case, THETAS[0]), atol=case.tolerance)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: type(case).__name__)
+@pytest.mark.parametrize("case", [Categorical(), Covariates(), Multivariate()], ids=lambda case: type(case).__name__)
 def test_under_jit_vmap_and_grad(case):
     mix = np.random.default_rng(0).normal(size=13) / 3
 
@@ -119,6 +118,14 @@ def test_under_jit_vmap_and_grad(case):
         steps = 1e-4 * np.eye(4)
         differences = [reference(case, theta + h) - reference(case, theta - h) for h in steps]
         np.testing.assert_allclose(slope, differences @ mix / 2e-4, atol=case.tolerance + 2e-3)
+
+
+def test_no_cross_entropy_margin_for_continuous_tasks():
+    tasks = jb.Tasks(dist.Normal(*SOURCE), WEIGHTS)
+    d = jb.decompose(dist.Normal(*THETAS[0, :2]), tasks, tasks, best=dist.Normal(*THETAS[1, :2]))
+    assert jb.loss_margins(d).kl == np.inf
+    with pytest.raises(ValueError, match="finitely many outcomes"):
+        jb.loss_margins(d, min_probability=0.1)
 
 
 def normal_tv(m, s, n, t):

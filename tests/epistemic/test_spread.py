@@ -60,12 +60,12 @@ def test_mixed_families_with_covariates():
 def test_published_margin_is_sound_for_two_tasks():
     tasks = finite.tasks(np.array([[0.1, 0.2, 0.7], [0.5, 0.4, 0.1]]), [1, 4], population=True)
     d = jb.decompose(finite.categorical(np.ones(3) / 3), tasks)
-    assert d.margin(0.3, "published") == pytest.approx(d.margin(0.3, "markov"), rel=1e-6)
+    assert d.margin(0.3, "published") == pytest.approx(float(d.margin(0.3, "markov")), rel=1e-6)
     near = jb.neighbourhood(d, 0.05, beta=2.0)
     spread = 2 * (0.16 * 0.6**2 + 0.65**2)
-    expected = d.convergence + 0.65 + (spread / 0.3) ** 0.5
+    expected = float(d.convergence) + 0.65 + (spread / 0.3) ** 0.5
     assert near.margin(0.3, "published") == pytest.approx(expected, rel=1e-5)
-    assert near.margin(0.3, "diameter") == pytest.approx(d.convergence + 0.65)
+    assert near.margin(0.3, "diameter") == pytest.approx(float(d.convergence) + 0.65)
     assert near.tail_probability([0.1, 0.9]).tolist() == [1, 0]
     assert "sure margin" in str(near) and "vacuous" in str(jb.neighbourhood(d, 0.2, "law"))
 

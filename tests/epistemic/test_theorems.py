@@ -45,7 +45,7 @@ def solve(source, old, target, new, models, posterior, ideal):
     ]
     radius = {model: jb.least_epsilon(source, target, model) for model in ("task", "law")}
     by_task = jb.neighbourhood(alone, radius["task"])
-    by_law = jb.neighbourhood(alone, radius["law"].clip(max=1), "law")
+    by_law = jb.neighbourhood(alone, radius["law"], "law")
     bayes = jb.bayesian_transfer(alone, bounds[0])
     margins = {
         "Theorem 1": [d.margin(DELTAS, method) for method in SOUND],
@@ -69,6 +69,8 @@ def solve(source, old, target, new, models, posterior, ideal):
         "radius": radius,
         "task margins": by_task.task_margins,
         "V": jb.variability(target),
+        "source V": jb.variability(source).lower,
+        "beta": jb.beta(source, target),
         "diameter": jb.diameter(source),
         "bounded": jb.boundedness(source),
     }
@@ -89,6 +91,8 @@ def test_margins_and_tails(problem):
     for name, margins in out["margins"].items():
         assert (exceedance(errors, new, margins) <= DELTAS).all(), name
     assert (exceedance(errors, new, DELTAS) <= out["tails"]).all()
+    spread = finite.tv(new @ target, target)
+    assert (exceedance(spread, new, (out["d"].dispersion / DELTAS) ** 0.5) <= DELTAS).all()
     assert (np.array(out["inverse"]) <= DELTAS + 1e-4).all()
     assert (exceedance(finite.tv(posterior @ models, source), old, out["no shift"]) <= DELTAS).all()
     if (source == target).all() and (old > 0).all():
@@ -129,6 +133,7 @@ def test_lemmas(problem):
     out, p = solved(problem), posterior @ models
     d, radius = out["d"], out["radius"]
     nearest = np.where(old > 0, finite.tv(target[:, None], source), 2).argmin(1)
+    reach = out["diameter"] + radius["task"] + 1e-9
     inequalities = {
         "Lemma 4": (finite.tv(p, old @ source), d.bias + d.convergence),
         "Lemma 5": (finite.tv(p, new @ target), d.bias + d.convergence + d.learner_shift),
@@ -136,6 +141,7 @@ def test_lemmas(problem):
         "Lemma 8": (d.shift, out["diameter"] + radius["task"]),
         "Lemma 10": (d.shift, radius["law"]),
         "Proposition 1": (d.learner_shift, d.shift),
+        "Lemma 9": (out["V"].upper, out["beta"] * (out["source V"] + reach**2)),
         "V ≤ M2": (out["V"].upper, d.dispersion),
         "M2 ≤ rV": (d.dispersion, (OUTCOMES - 1) * out["V"].upper),
         "each task": (d.errors * (new > 0), out["task margins"][nearest]),
