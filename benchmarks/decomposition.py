@@ -90,6 +90,7 @@ def compare(dims):
     times = race(
         {
             "ours": lambda: run(KEY),
+            "eager": lambda: ours(draws, source, target, KEY),
             "e": lambda: with_gradient(draws, tasks[0], KEY),
             "T": lambda: value(target, tasks[0], KEY),
         }
@@ -97,19 +98,16 @@ def compare(dims):
     # The four distances between the predictor, best and the barycenters are left out of its time.
     goal = max(error, 1e-3)
     baseline = sum(1000 * variances[k] / goal**2 / POINTS * times[k] for k in variances)
-    row(
-        dims, f"{error:.1g}", times["ours"], first, float(baseline), float(baseline / times["ours"])
-    )
+    ratios = (float(baseline / seconds) for seconds in (times["ours"], first))
+    row(dims, f"{error:.1g}", times["ours"], times["eager"], first, float(baseline), *ratios)
 
 
 def scaling(dims):
     calls, memory = {}, {}
     for tasks in (1000, 10_000):
         args = (*problem(tasks, dims), KEY)
-        calls[tasks], memory[tasks] = (
-            functools.partial(jax.jit(ours), *args),
-            scratch_mib(ours, *args),
-        )
+        calls[tasks] = functools.partial(jax.jit(ours), *args)
+        memory[tasks] = scratch_mib(ours, *args)
     times = race(calls)
     cells = [(a[1000], a[10_000], a[10_000] / a[1000]) for a in (times, memory)]
     row(dims, *cells[0], *cells[1])
@@ -120,7 +118,8 @@ def main(argv=None):
     parser.add_argument("--dims", type=int, nargs="+", default=[1, 8])
     dims = parser.parse_args(argv).dims
     title = "1,000 source tasks, target tasks and posterior draws, with gradient"
-    header(title, "d", "error", "ours, s", "first call, s", "plain MC, extrapolated, s", "ratio")
+    columns = ("jit, s", "eager, s", "first call, s", "plain MC, extrapolated, s")
+    header(title, "d", "error", *columns, "ratio", "ratio, first call")
     for d in dims:
         compare(d)
     columns = ("1,000, s", "10,000, s", "ratio", "1,000, MiB", "10,000, MiB", "ratio")

@@ -38,7 +38,7 @@ def draw(path, d, predictor):
     left.set(xlabel="SES", ylabel="mean score", title="Each school's regression")
     left.legend()
     jb.plot.decomposition(d, ax=middle).set_title("Errors on the Catholic schools")
-    jb.plot.margin_curve(d, ax=right).set_title("Margins")
+    jb.plot.margin_curve(d, ("quantile", "cantelli"), ax=right).set_title("Margins")
     figure.savefig(path, dpi=110)
     plt.close(figure)
 
@@ -60,7 +60,7 @@ def main(argv=None):
     )
 
     print(f"1. Fitting a hierarchical regression to {len(source)} public schools", flush=True)
-    draws = 60 if args.quick else 500
+    draws = 40 if args.quick else 500
     mcmc = MCMC(NUTS(model), num_warmup=draws, num_samples=draws, progress_bar=not args.quick)
     school = public.School.factorize()[0]
     mcmc.run(mcmc_key, school, public.SES.to_numpy(), len(source), public.MathAch.to_numpy())

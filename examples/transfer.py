@@ -138,11 +138,12 @@ def main(argv=None):
             cells = "".join(f"{value:<7.3f}" for value in results[choice])
             print(f"  {describe(*choice):38}{cells}", flush=True)
 
-    print("\nThe lower mean error on new near hospitals comes from:")
+    print("\nBy the mean error on new near hospitals:")
     (distant, few, more), sizes = QUESTIONS.values()
     for pair in ((distant, few), (distant, more), sizes[:2], sizes[2:]):
         better, worse = sorted(pair, key=lambda choice: results[choice][3])
-        print(f"  {describe(*better)}, rather than {describe(*worse)}")
+        verb = "beats" if results[worse][3] > 1.05 * results[better][3] else "ties with"
+        print(f"  [{describe(*better)}] {verb} [{describe(*worse)}]")
 
     args.out.mkdir(parents=True, exist_ok=True)
     draw(args.out / "transfer.png", results)

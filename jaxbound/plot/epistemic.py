@@ -63,6 +63,7 @@ def margin_curve(
     ax.set(xscale="log", xlim=(0.01, 0.5), ylim=(0, 1.1))
     ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
     ax.set_xticks(ticks, list(map(str, ticks)))
+    ax.minorticks_off()
     ax.set(
         xlabel="delta, the chance of exceeding the margin", ylabel=f"margin on {_error_label(d)}"
     )
