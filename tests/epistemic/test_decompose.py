@@ -103,7 +103,9 @@ def test_eagerly(case):
     np.testing.assert_allclose(values, reference(case, THETAS[0]), atol=case.tolerance)
 
 
-@pytest.mark.parametrize("case", [Categorical(), Covariates(), Multivariate()], ids=lambda case: type(case).__name__)
+@pytest.mark.parametrize(
+    "case", [Categorical(), Covariates(), Multivariate()], ids=lambda case: type(case).__name__
+)
 def test_under_jit_vmap_and_grad(case):
     mix = np.random.default_rng(0).normal(size=13) / 3
 
