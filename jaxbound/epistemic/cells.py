@@ -50,11 +50,17 @@ def is_tabular(batches: Sequence[Batch]) -> bool:
     return all(isinstance(s, Table) for s in stacks) and len({s.traits.atoms for s in stacks}) == 1
 
 
+def is_integer(laws: Sequence[Law]) -> bool:
+    """Whether every outcome is one integer, as a count is."""
+    return all(law.traits.integers and law.traits.event_shape == () for law in laws)
+
+
 def masses(batches: Sequence[Batch], key: jax.Array, points: int) -> jax.Array:
     """Tasks × cells, with rows that sum to one. A cell is an outcome at a covariate point.
 
     Unless the tasks are categorical, the outcomes are about `points` Sobol points from all the
-    tasks, with importance weights.
+    tasks, with importance weights. For counts, half of them are a window of consecutive integers,
+    so the table is exact if the tasks fit in it.
     """
     if len(shapes := {batch.law.traits.event_shape for batch in batches}) > 1:
         raise ValueError(f"The event shapes must agree, but they are {sorted(shapes)}.")
@@ -88,9 +94,15 @@ def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
         reason = "The variability has no gradient for tasks whose supports move."
         blends = refuse_gradient(blends, reason)
     even = [dataclasses.replace(b, weights=jnp.ones_like(b.weights)) for b in blends]
-    drawn = map(Design(1, length, 1, True).draw, even, jax.random.split(key, len(even)))
+    counted = is_integer(blends)
+    design = Design(1, length // 2 if counted else length, 1, True)
+    drawn = map(design.draw, even, jax.random.split(key, len(even)))
     x, kinds = (jnp.concatenate(column) for column in zip(*drawn, strict=True))
     kind = kind_argument(blends, kinds)
+    if counted:
+        half, low = len(x), jnp.stack([blend.hull()[0] for blend in blends]).min()
+        window = jnp.maximum(low, jnp.floor(jnp.median(x)) - half // 2) + jnp.arange(half)
+        x = jnp.append(jax.lax.stop_gradient(window), x)
 
     def everywhere(log_densities: Any, cost: int) -> jax.Array:
         points = (x, None if isinstance(kind, int) else kinds)
@@ -100,6 +112,10 @@ def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
     means = [log_add(rows) - math.log(len(rows)) for rows in jax.lax.stop_gradient(logs)]
     proposal = log_add(jnp.stack(means))
     usable = (proposal > VANISHING / 2) & (proposal < jnp.inf)
+    if counted:
+        listed = jnp.arange(len(x)) < half
+        usable &= listed | (x < window[0]) | (x > window[-1])
+        proposal = jnp.where(listed, -math.log(half), proposal)
     table = jnp.exp(jnp.where(usable, jnp.concatenate(logs) - proposal, -jnp.inf))
     return table / jnp.maximum(table.sum(1, keepdims=True), 1e-100)
 

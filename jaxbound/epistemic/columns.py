@@ -49,6 +49,8 @@ def plain(labels: Iterable[Any]) -> tuple[Any, ...]:
 def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], np.ndarray]:
     """The distinct labels, sorted unless they are `known`, and the index of each row's label."""
     name = describe(name, column)
+    if hasattr(column, "columns"):
+        raise ValueError(f"{name} must be one column, but is a table of {list(column.columns)}.")
     rows = column.tolist() if hasattr(column, "tolist") else plain(column)
     try:
         distinct = set(rows)

@@ -1,6 +1,7 @@
 """How far apart the tasks of one distribution lie: variability, diameter and boundedness."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 _MOST_ENUMERATED = 22  # Outcomes, of which every subset is tried.
 _MOST_EIGENVALUES = 2048
+_MOST_COUNTS = 512  # Integers in a support whose least mass is looked for.
 _STARTS = 16
 
 
@@ -56,8 +58,8 @@ def variability(tasks: Tasks, *, key: jax.Array | None = None) -> Variability:
     """The variability V = sup_A Var Q(A): the greatest variance over tasks of a set's probability.
 
     It is exact for categorical tasks with up to 22 outcomes, and for tasks on a segment, such as
-    two tasks. Otherwise it is bracketed. Tasks that are not categorical are compared on 16,384
-    Sobol points, which both ends inherit a numerical error from.
+    two tasks. Otherwise it is bracketed. Counts are compared on 8,192 consecutive integers and on
+    draws beyond them, and other tasks on 16,384 Sobol points, whose error both ends inherit.
 
     Args:
         tasks: The tasks. With covariates, A ranges over sets of pairs of a point and an outcome.
@@ -83,7 +85,8 @@ def diameter(tasks: Tasks, *, key: jax.Array | None = None) -> jax.Array:
 def boundedness(tasks: Tasks) -> Boundedness:
     """First- and second-order boundedness, reading the tasks as distinct and as a population.
 
-    Only categorical tasks count as second-order bounded. With covariates, the least b is given.
+    Only categorical tasks, and those on at most 512 consecutive integers, count as second-order
+    bounded. With covariates, the least b is given.
     """
     return _boundedness(box(require_tasks("tasks", tasks).barycenter))
 
@@ -199,8 +202,16 @@ def _boundedness(boxed: Box) -> Boundedness:
         weights, second = cells.task_weights(batch), jnp.zeros(())
         if cells.is_tabular([batch]):
             probs = jnp.concatenate([stack.probs for stack in batch.law.stacks], -2)
-            second = jnp.where((probs > 0) & (weights[:, None] > 0), probs, 1).min().clip(max=0.5)
+            second = _least_mass(probs, weights)
+        elif cells.is_integer([batch.law]):
+            points, (low, high) = math.prod(batch.shape), batch.map(lambda law: law.hull())
+            probs = points * cells.masses([batch], jax.random.key(0), 4 * _MOST_COUNTS * points)
+            second = jnp.where((high - low < _MOST_COUNTS).all(), _least_mass(probs, weights), 0)
         first = jnp.minimum(jnp.where(weights > 0, weights, 1).min(), 1 - weights.max())
         return Boundedness(*(spoil(b, ~cells.all_valid(batch), batch.law) for b in (first, second)))
 
     return in_float64(bounds, boxed)
+
+
+def _least_mass(probs: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.where((probs > 0) & (weights[:, None] > 0), probs, 1).min().clip(max=0.5)

@@ -125,6 +125,11 @@ def test_bad_data(values, options, message):
         jb.Tasks.from_data(values, [1, 2], **options)
 
 
+def test_groups_must_be_one_column():
+    with pytest.raises(ValueError, match="one column"):
+        jb.Tasks.from_data([1, 2], pd.DataFrame({"a": [1, 1], "b": [2, 2]}), bins=2)
+
+
 def grouped_rows():
     rng = np.random.default_rng(0)
     groups = rng.permutation(np.repeat([0, 1, 2], [400, 300, 1]))

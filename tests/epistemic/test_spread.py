@@ -50,6 +50,16 @@ def test_many_normal_tasks():
     assert jb.diameter(tasks) == pytest.approx(gap(np.ptp(locs)), abs=1e-5)
 
 
+def test_counts():
+    heads = np.array([0.2, 0.5, 0.7])
+    probs = stats.binom.pmf(np.arange(4), 3, heads[:, None])
+    tasks = jb.Tasks(dist.Binomial(3, heads))
+    v = jb.variability(tasks)
+    assert v.lower == pytest.approx(finite.variability(probs, np.ones(3) / 3), rel=1e-5)
+    assert v.lower <= v.upper
+    assert jb.boundedness(tasks).second_order == pytest.approx(probs.min(), rel=1e-5)
+
+
 def test_mixed_families_with_covariates():
     x = np.array([0.5, 2.0])
     source = jb.Tasks([dist.Normal(x, 1.0), dist.Laplace(0 * x, 1.0), dist.Normal(-x, 1.0)])
