@@ -48,9 +48,11 @@ class Intervals(Result):
 
     def __str__(self) -> str:
         rows = [(name, self.estimate[name], self.lower[name], self.upper[name]) for name in TERMS]
-        rows = [("", "estimate", "lower", "upper"), *rows, ("confidence", self.confidence)]
+        header = ("", "estimate", "lower", "upper")
         notes = [f"Status: {self.message}.", "The intervals are approximate, and no guarantee."]
-        return table("Bootstrap over tasks", rows, notes)
+        return table(
+            "Bootstrap over tasks", [header, *rows, ("confidence", self.confidence)], notes
+        )
 
 
 def bootstrap(
@@ -95,7 +97,8 @@ def bootstrap(
     given = box(predictor), box(best), sides, points_key
     lower, upper, statuses = _resample(given, keys, _terms(d), confidence, num_samples)
     status = status | d.status | statuses
-    return Intervals(_terms(d), *poison((lower, upper), status), confidence, status)
+    lower, upper = poison((lower, upper), status)
+    return Intervals(_terms(d), lower, upper, confidence, status)
 
 
 def _terms(d: Decomposition) -> dict[str, jax.Array]:
@@ -111,9 +114,9 @@ def _resample(
 
     def replicate(key: jax.Array) -> Any:
         drawn = list(map(_redrawn, sides, jax.random.split(key, len(sides))))
-        d = decompose(unbox(predictor), *drawn, best=unbox(best), **options)  # type: ignore[misc]
+        d = decompose(unbox(predictor), *drawn, best=unbox(best), **options)
         old, new = ([side.barycenter for side in both] for both in (sides, drawn))
-        source_moves, gap_moves = tv(old[0], new[0], **options).value.mean(), 0.0
+        source_moves, gap_moves = tv(old[0], new[0], **options).value.mean(), jnp.zeros(())
         if len(sides) == 2:  # The change in source - target, as a distance between mixtures.
             crossed = Mixture([old[0], new[1]]), Mixture([new[0], old[1]])
             gap_moves = 2 * tv(*crossed, **options).value.mean()

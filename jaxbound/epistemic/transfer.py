@@ -66,7 +66,7 @@ class TransferCurve(Result):
         if not is_concrete(self):
             return "Transfer curve (traced)"
         entries = (self.error, self.stderr, self.to_source, self.looseness, self.negative)
-        rows = zip(map(repr, self.labels), *(np.moveaxis(a, -1, 0) for a in entries), strict=True)
+        rows = zip(map(repr, self.labels), *(jnp.moveaxis(a, -1, 0) for a in entries), strict=True)
         header = ("predictor", "error", "stderr", "to source", "looseness", "negative")
         notes = [f"Status: {self.message}."]
         if self.onset.ndim == 0:

@@ -50,14 +50,13 @@ def test_many_normal_tasks():
     assert jb.diameter(tasks) == pytest.approx(gap(np.ptp(locs)), abs=1e-5)
 
 
-def test_counts():
-    heads = np.array([0.2, 0.5, 0.7])
-    probs = stats.binom.pmf(np.arange(4), 3, heads[:, None])
-    tasks = jb.Tasks(dist.Binomial(3, heads))
+def test_integers_with_different_supports():
+    probs = np.array([[0.3, 0.7, 0], [0.05, 0.35, 0.6], [0.5, 0.1, 0.4]])
+    tasks = jb.Tasks([finite.categorical(row[row > 0]) for row in probs])
     v = jb.variability(tasks)
     assert v.lower == pytest.approx(finite.variability(probs, np.ones(3) / 3), rel=1e-5)
     assert v.lower <= v.upper
-    assert jb.boundedness(tasks).second_order == pytest.approx(probs.min(), rel=1e-5)
+    assert jb.boundedness(tasks).second_order == pytest.approx(0.05, rel=1e-5)
 
 
 def test_mixed_families_with_covariates():
