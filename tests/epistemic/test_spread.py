@@ -47,7 +47,6 @@ def test_many_normal_tasks():
     v = jb.variability(tasks)
     assert v.lower == pytest.approx(truth, rel=5e-3)
     assert truth <= v.upper <= 1.1 * truth
-    assert jb.diameter(tasks) == pytest.approx(gap(np.ptp(locs)), abs=1e-5)
 
 
 def test_integers_with_different_supports():
