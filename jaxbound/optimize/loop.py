@@ -84,28 +84,34 @@ def descend(
     steps: int,
     watch: Callable[[jax.Array, jax.Array], None] | None = None,
 ) -> Descent:
-    """Minimises `loss(params, step) -> (value, terms)` in one `scan`. Call it inside `jit`.
+    """Minimises `loss(params, step) -> (value, terms)` in one loop. Call it inside `jit`.
 
-    `watch(step, value)` is traced after each step. Steps after convergence cost nothing.
+    The loop ends once it has converged, so it has no reverse-mode derivative. `watch(step, value)`
+    is traced at each step, and at the end with `step = steps`.
     """
     stepper = optimizer if isinstance(optimizer, Stepper) else optax_stepper(optimizer)
     loss = jax.jit(loss)  # So that it is traced once, for its shapes and for its gradient.
 
-    def move(carry: Any, step: jax.Array) -> Any:
-        at, shown = carry
+    def advance(carry: Any) -> Any:
+        step, at, shown, history, skipped, taken = carry
         found, grad = jax.value_and_grad(loss, has_aux=True)(at.trial, step)
         moved = stepper.step(at, found[0], grad, lambda params: loss(params, step)[0])
-        return select(at.done, carry, (moved, select(moved.accepted, found, shown)))
-
-    def advance(carry: Any, step: jax.Array) -> tuple[Any, Any]:
-        active = ~carry[0].done
-        at, shown = jax.lax.cond(largest(active), move, lambda carry, _: carry, carry, step)
+        active = ~at.done  # Under `vmap`, others may need more steps.
+        at, shown = select(active, (moved, select(moved.accepted, found, shown)), (at, shown))
         if watch is not None:
             watch(step, shown[0])
-        return (at, shown), (*shown, at.skipped & active, active)
+        history = jax.tree.map(lambda rows, row: rows.at[step].set(row), history, shown)
+        return step + 1, at, shown, history, skipped + (at.skipped & active), taken + active
 
-    numbers = jnp.arange(steps)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, params, numbers[0]))
-    start = jax.tree.map(jnp.asarray, stepper.start(params)), blank
-    (at, _), (losses, terms, skipped, active) = jax.lax.scan(advance, start, numbers)
-    return Descent(at.params, losses, terms, skipped.sum(), active.sum())
+    def unfinished(carry: Any) -> jax.Array:
+        return (carry[0] < steps) & largest(~carry[1].done)
+
+    zero = jnp.zeros((), int)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, params, zero))
+    history = jax.tree.map(lambda a: jnp.zeros((steps, *a.shape), a.dtype), blank)
+    start = zero, jax.tree.map(jnp.asarray, stepper.start(params)), blank, history, zero, zero
+    end, at, shown, history, skipped, taken = jax.lax.while_loop(unfinished, advance, start)
+    if watch is not None:
+        watch(zero + steps, shown[0])
+    losses, terms = jax.tree.map(lambda a: a[jnp.minimum(jnp.arange(steps), end - 1)], history)
+    return Descent(at.params, losses, terms, skipped, taken)

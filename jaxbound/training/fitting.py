@@ -16,6 +16,7 @@ from jaxbound.core import (
     Status,
     as_floats,
     choose,
+    flag,
     is_concrete,
     need_key,
     poison,
@@ -29,7 +30,7 @@ from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.epistemic.decomposition import METHODS
 from jaxbound.epistemic.tasks import require_tasks
-from jaxbound.training.losses import TAIL_METHODS, make_reference
+from jaxbound.training.losses import TAIL_METHODS, make_reference, near_noise_floor
 from jaxbound.training.objective import Objective
 from jaxbound.training.optimizers import MOST_STEPS
 from jaxbound.training.routes import Outcome, Plan, train
@@ -161,6 +162,8 @@ def fit(
 
     terms = decompose(unbox(outcome.predictor), source, target, best=best, key=report_key)
     margin = terms.margin(delta, method)
+    if method in TAIL_METHODS:
+        status |= flag(near_noise_floor(terms.tasks), Status.NEAR_NOISE_FLOOR)
     floats, history, status = _summary(
         outcome, margin, terms.convergence, weight, status | terms.status, method in TAIL_METHODS
     )

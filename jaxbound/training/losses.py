@@ -1,5 +1,7 @@
 """The epistemic margin as a loss, for any training loop."""
 
+import functools
+import warnings
 from typing import Any
 
 import jax
@@ -7,10 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from jaxbound.core import UNIT, Rule, Status, as_floats, need_key, poison, result, whole_number
+from jaxbound.core import (
+    UNIT,
+    Rule,
+    Status,
+    as_floats,
+    is_concrete,
+    need_key,
+    poison,
+    result,
+    whole_number,
+)
 from jaxbound.distributions.boxes import box_distribution
 from jaxbound.divergences.api import options_for
-from jaxbound.epistemic import Tasks, decompose
+from jaxbound.epistemic import Tasks, decompose, noise_floor
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.training.reference import Reference, reference_to
@@ -45,14 +57,35 @@ def margin_loss(
         delta: The probability that a new task's error exceeds the margin.
         method: "cantelli", "markov" or "published" give the margin above. "cvar" and "quantile"
             train on the tail of the errors, which chases outliers and small histograms' noise.
-            They read the errors on `target`, which is then no longer held out.
+            They read the errors on `target`, which is then no longer held out. They warn if the
+            histograms differ by little more than that noise, unless the tasks are traced.
         best: The best approximation, as in `decompose`.
         key: A random key. Only multivariate distributions need one.
         num_samples: The whole budget of points.
     """
     delta = as_floats("delta", delta, ndim=0)
     terms = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
+    if method in TAIL_METHODS and is_concrete(terms.tasks) and _known_to_be_noise(terms.tasks):
+        warnings.warn(
+            f"The tasks' errors are near the noise floor, so method={method!r} trains on the "
+            "sampling noise of their histograms. Use the default method, or fewer bins.",
+            stacklevel=2,
+        )
     return terms.margin(delta, method)
+
+
+def near_noise_floor(tasks: Tasks) -> Any:
+    """Whether histograms are little more dispersed than those of identical tasks would be."""
+    if tasks.counts is None:
+        return False
+    dispersion = decompose(tasks.barycenter, tasks).dispersion
+    return dispersion < 1.25 * noise_floor(tasks).dispersion
+
+
+@functools.lru_cache(maxsize=4)
+def _known_to_be_noise(tasks: Tasks) -> bool:
+    with jax.core.eval_context():  # Now, even inside the user's `jit`.
+        return bool(near_noise_floor(tasks))
 
 
 @result

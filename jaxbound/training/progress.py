@@ -18,16 +18,16 @@ def watcher(run: Any, runs: int, steps: int) -> Callable[[jax.Array, jax.Array],
     def watch(step: jax.Array, loss: jax.Array) -> None:
         def report() -> None:
             shown = largest(jax.lax.stop_gradient(loss) + 0.0)
-            jax.debug.callback(_show, run * steps + step + 1, runs * steps, shown)
+            jax.debug.callback(_show, run * steps + step, runs * steps, shown)
 
-        due = (step % max(steps // _UPDATES, 1) == 0) | (step == steps - 1)
+        due = (step % max(steps // _UPDATES, 1) == 0) | (step == steps)
         jax.lax.cond(due, report, lambda: None)
 
     return watch
 
 
 def _show(done: Any, total: Any, loss: Any) -> None:
-    if done == 1 or not _open:
+    if done == 0 or not _open:
         _open[:] = [tqdm(total=int(total), desc="Training", unit="step")]
     bar = _open[0]
     bar.set_postfix(loss=float(loss), refresh=False)
