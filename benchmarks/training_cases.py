@@ -1,15 +1,33 @@
 """The problems that the training studies and the tests share."""
 
+import contextlib
+
 import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy.special import expit
+from scipy.optimize import minimize
+from scipy.stats import norm
 
 import jaxbound as jb
-from examples.schools import normal
+from examples.schools import as_tasks, normal
 
 KEY = jax.random.key(0)
 START = {"mean": 0.0, "log_scale": 0.0}
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains the name of each program that is compiled inside the block."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def far_starts(mean, scale, count=200):
@@ -17,7 +35,7 @@ def far_starts(mean, scale, count=200):
     rng = np.random.default_rng(0)
     means = mean + scale * rng.uniform(-20, 20, count)
     log_scales = np.log(scale) + rng.uniform(-3, 3, count)
-    return {"mean": np.float32(means), "log_scale": np.float32(log_scales)}
+    return [dict(zip(START, pair, strict=True)) for pair in zip(means, log_scales, strict=True)]
 
 
 def split_schools(pupils, seed, shifted):
@@ -30,20 +48,40 @@ def split_schools(pupils, seed, shifted):
     return changed[seen], pupils[~seen]
 
 
-def maximum_likelihood(scores):
-    return normal({"mean": scores.mean(), "log_scale": np.log(scores.std(ddof=0))})
+def maximum_likelihood(values):
+    return {"mean": np.mean(values), "log_scale": np.log(np.std(values))}
+
+
+def school_distances(pupils, edges, seed, shifted):
+    """TV to the unseen schools' barycenter, after the margin, likelihood and binned likelihood."""
+    training, unseen = split_schools(pupils, seed, shifted)
+    source, scores = as_tasks(training, edges), training.MathAch
+    plain = maximum_likelihood(scores)
+
+    def binned_nll(p):
+        masses = np.diff(norm.cdf(edges, p[0], np.exp(p[1])), prepend=0, append=1)
+        return -source.counts.sum(0) @ np.log(masses) / len(scores)
+
+    binned = dict(zip(START, minimize(binned_nll, list(plain.values())).x, strict=True))
+    fits = jb.fit(normal, START, source, key=KEY).params, plain, binned
+    return [jb.decompose(normal(p), as_tasks(unseen, edges)).convergence for p in fits]
+
+
+def identical_rows(seed, rows, count=2000):
+    return np.random.default_rng(seed).normal(size=count * rows)
 
 
 def identical_tasks(seed, rows, count=2000):
     """Histograms of `rows` draws from N(0, 1) each, in ten bins."""
-    values = np.random.default_rng(seed).normal(size=count * rows)
+    values = identical_rows(seed, rows, count)
     return jb.Tasks.from_data(values, np.arange(len(values)) // rows, bins=np.linspace(-2, 2, 9))
 
 
-def weighted_tasks(seed, shift=1.5, count=100, rows=5):
+def weighted_tasks(seed, noise=0.0, shift=1.5, count=100):
     """Source, tuning and held-out tasks. A task is N(m, 1), with m ~ N(0, 1) or N(shift, 1).
 
-    The weights are the exact ratio of the densities of m, which is log-normal.
+    The weights are the ratio of the densities of m, which is log-normal, times an error whose
+    log has standard deviation `noise`.
     """
     rng = np.random.default_rng(seed)
 
@@ -52,43 +90,23 @@ def weighted_tasks(seed, shift=1.5, count=100, rows=5):
         return jb.Tasks.from_data(values, groups, bins=np.linspace(-2, 4, 9))
 
     means = rng.normal(size=count)
-    source = jb.WeightedSource.of_tasks(tasks(means, rows), np.exp(shift * means - shift**2 / 2))
-    return source, *(tasks(rng.normal(shift, 1, count), 100) for _ in range(2))
+    weights = np.exp(shift * means - shift**2 / 2) * rng.lognormal(-(noise**2) / 2, noise, count)
+    source = jb.WeightedSource.of_tasks(tasks(means, rows=5), weights)
+    return source, *(tasks(rng.normal(shift, 1, count), rows=100) for _ in range(2))
 
 
-@jax.jit
 def margins_at(taus, source, tuning, held_out):
-    """The tuning margin, the held-out margin and the held-out mean error of a fit at each τ."""
+    """For a fit at each τ: the tuning margin, and the held-out margin, 90% error and mean error."""
 
     def at(tau):
         tasks = source.at(tau)
         found = jb.fit(normal, START, tasks, tuning, key=KEY)
         terms = jb.decompose(normal(found.params), tasks, held_out)
-        return jnp.stack([found.margin, terms.margin(0.1), terms.mean_error, terms.shift])
+        return found.margin, terms.margin(0.1, "cantelli"), terms.margin(0.1), terms.mean_error
 
-    return jax.lax.map(at, taus)
-
-
-def positive_rate(x):
-    """P(y = 1 | x). The boundary is a parabola, so a linear classifier is misspecified."""
-    return expit(4 * (x[:, 1] - 0.5 * x[:, 0] ** 2 + 1))
+    return np.array([at(tau) for tau in taus])
 
 
-def shifted_rows(seed, shift, count=2000, dims=10):
-    """Rows with x ~ N(0, I), and their exact weights toward a target whose x₀ has mean `shift`."""
-    rng = np.random.default_rng(seed)
-    x = rng.normal(size=(count, dims))
-    return (x, rng.random(count) < positive_rate(x)), np.exp(shift * x[:, 0] - shift**2 / 2)
-
-
-def brier(params, rows):
-    x, y = rows
-    return (jax.nn.sigmoid(x @ params[1:] + params[0]) - y) ** 2
-
-
-def true_risks(params, shift):
-    """The Brier score and the error rate on the target, over 100,000 points and both labels."""
-    x = np.random.default_rng(1000).normal(size=(100_000, len(params) - 1))
-    x[:, 0] += shift
-    rate, said = positive_rate(x), expit(x @ np.asarray(params[1:]) + float(params[0]))
-    return np.mean((said - rate) ** 2 + rate * (1 - rate)), np.mean(np.abs((said > 0.5) - rate))
+def grid_of(source, count):
+    """Thresholds from the least weight, which weights nothing, to the greatest, which cuts none."""
+    return np.geomspace(source.weights.min(), source.weights.max(), count)

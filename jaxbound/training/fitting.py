@@ -31,7 +31,7 @@ from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.epistemic.decomposition import METHODS
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.training.losses import TAIL_METHODS, make_reference, near_noise_floor
-from jaxbound.training.objective import Objective
+from jaxbound.training.objective import Objective, Tail
 from jaxbound.training.optimizers import MOST_STEPS
 from jaxbound.training.routes import Outcome, Plan, train
 from jaxbound.training.trees import pack, split_parameters
@@ -150,10 +150,10 @@ def fit(
 
     floats, rest = split_parameters(params)
     reference = make_reference(source, target, best, nodes_key, num_samples)
-    tasks = source.unlabelled(), None if target is None else target.unlabelled()
-    objective = Objective(
-        pack(family), pack(nll), rest, weight, reference, *tasks, box(best), delta, method
-    )
+    tail = None
+    if method in TAIL_METHODS:
+        tail = Tail(source.unlabelled(), target and target.unlabelled(), delta, method)
+    objective = Objective(pack(family), pack(nll), rest, weight, reference, tail)
     outcome = train(objective, floats, train_key, plan)
     if is_concrete(outcome.status) and np.any(outcome.status & Status.INVALID_PARAMETERS):
         given = {"family(params)": outcome.predictor} | ({} if best is None else {"best": best})
@@ -162,7 +162,7 @@ def fit(
 
     terms = decompose(unbox(outcome.predictor), source, target, best=best, key=report_key)
     margin = terms.margin(delta, method)
-    if method in TAIL_METHODS:
+    if tail:
         status |= flag(near_noise_floor(terms.tasks), Status.NEAR_NOISE_FLOOR)
     floats, history, status = _summary(
         outcome, margin, terms.convergence, weight, status | terms.status, method in TAIL_METHODS

@@ -1,5 +1,6 @@
 """The epistemic margin as a loss, for any training loop."""
 
+import contextlib
 import functools
 import warnings
 from typing import Any
@@ -20,9 +21,12 @@ from jaxbound.core import (
     result,
     whole_number,
 )
-from jaxbound.distributions.boxes import box_distribution
+from jaxbound.distributions.batch import common_shape
+from jaxbound.distributions.boxes import box, box_distribution
+from jaxbound.distributions.law import CONTINUOUS
+from jaxbound.divergences import tv
 from jaxbound.divergences.api import options_for
-from jaxbound.epistemic import Tasks, decompose, noise_floor
+from jaxbound.epistemic import Decomposition, Tasks, decompose, noise_floor
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.training.reference import Reference, reference_to
@@ -43,8 +47,8 @@ def margin_loss(
 ) -> jax.Array:
     """The margin α + B + C + D as a scalar loss, differentiable in every argument.
 
-    It equals `decompose(predictor, source, target, best=best).margin(delta, method)`. Only C
-    depends on the predictor, so the loss pulls it toward `best`, or else the source barycenter.
+    It is `decompose(predictor, source, target, best=best).margin(delta, method)`. Only C depends
+    on the predictor, so the loss pulls it toward `best`, or else the source barycenter.
 
     Pass all the tasks: the distance to a minibatch's barycenter is biased. Far from the tasks the
     gradient of TV is zero. `prepare_margin` solves both, and is faster when the tasks are fixed.
@@ -64,6 +68,12 @@ def margin_loss(
         num_samples: The whole budget of points.
     """
     delta = as_floats("delta", delta, ndim=0)
+    if method not in TAIL_METHODS and _is_trained_on_a_line(predictor, source):
+        centre = source.barycenter if best is None else best
+        offset = _at_centre(centre, source, target, best, key, num_samples).margin(delta, method)
+        convergence = tv(predictor, centre, key=key, num_samples=num_samples).value
+        if convergence.shape == source.barycenter.batch_shape:  # Or else `decompose` says why not.
+            return offset + convergence.mean()
     terms = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
     if method in TAIL_METHODS and is_concrete(terms.tasks) and _known_to_be_noise(terms.tasks):
         warnings.warn(
@@ -72,6 +82,23 @@ def margin_loss(
             stacklevel=2,
         )
     return terms.margin(delta, method)
+
+
+def _is_trained_on_a_line(predictor: Any, source: Any) -> bool:
+    """Whether it pays to integrate C alone, which spares the gradient a pass over every task."""
+    p, q = box_distribution("predictor", predictor), require_tasks("source", source).barycenter
+    alike = predictor.shape() == q.shape() and predictor.event_shape == q.event_shape == ()
+    return alike and q._kinds == {CONTINUOUS} and not is_concrete(p)
+
+
+def _at_centre(
+    centre: Distribution, source: Tasks, target: Any, best: Any, key: Any, num_samples: Any
+) -> Decomposition:
+    """The terms when C is zero. For fixed tasks they are computed now, not at each step."""
+    fixed = is_concrete(source, target, box(best))
+    with jax.core.eval_context() if fixed else contextlib.nullcontext():
+        key = key if is_concrete(key) else None  # A line is integrated without one.
+        return decompose(centre, source, target, best=best, key=key, num_samples=num_samples)
 
 
 def near_noise_floor(tasks: Tasks) -> Any:
@@ -170,7 +197,8 @@ def make_reference(
     """What C measures the distance to: `best`, or else the source barycenter."""
     centre = box_distribution("best", source.barycenter if best is None else best)
     key = None if key is None else need_key(key, "sample")
-    shape = tuple(source.barycenter.batch_shape)
+    sides = [tasks.barycenter.batch_shape for tasks in (source, target) if tasks is not None]
+    shape = common_shape(source=sides[0], target=sides[-1])
     edges = shared_edges(source, target)
     return reference_to(centre, edges, key, shape, options_for("auto", num_samples))
 

@@ -10,16 +10,30 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import Distribution
 
 from jaxbound.core import result, static
-from jaxbound.distributions.boxes import box_distribution, unbox
-from jaxbound.epistemic import Decomposition, Tasks, decompose
+from jaxbound.distributions.boxes import box_distribution
+from jaxbound.epistemic import Tasks, decompose
 from jaxbound.optimize.loop import descend
 from jaxbound.optimize.quasi_newton import quasi_newton
-from jaxbound.training.losses import TAIL_METHODS
 from jaxbound.training.optimizers import Floats, fisher_scales
 from jaxbound.training.reference import Comparison, Reference
 from jaxbound.training.trees import Packed
 
 _POLISHING_STEPS = 200
+
+
+@result
+class Tail:
+    """A margin from the tail of the errors. Unlike the others, it needs every task at each step."""
+
+    source: Tasks
+    target: Tasks | None
+    delta: jax.Array
+    method: str = static()
+
+    def margin(self, predictor: Distribution, key: Any) -> jax.Array:
+        """The predictor's margin."""
+        terms = decompose(predictor, self.source, self.target, key=key)
+        return terms.margin(self.delta, self.method)
 
 
 @result
@@ -31,11 +45,7 @@ class Objective:
     rest: Packed  # The leaves of the parameters that are not trained.
     weight: jax.Array
     reference: Reference
-    source: Tasks
-    target: Tasks | None
-    best: Any  # Boxed.
-    delta: jax.Array
-    method: str = static()
+    tail: Tail | None
 
     def on(self, reference: Reference) -> "Objective":
         """The objective on a minibatch of the reference."""
@@ -51,20 +61,14 @@ class Objective:
         """The model beside the reference."""
         return self.reference.compare(self.predictor(floats))
 
-    def decompose(self, predictor: Distribution) -> Decomposition:
-        """Every term, for a predictor on all covariate points."""
-        best, key = unbox(self.best), self.reference.key
-        return decompose(predictor, self.source, self.target, best=best, key=key)
-
     def loss(self, floats: Floats, warm: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
         """The loss, or if `warm` that of the warm start, and its terms."""
         predictor = self.predictor(floats)
         found = self.reference.compare(predictor)
         terms = {"convergence": found.tv(), "margin": found.tv(), "nll": self._nll(floats)}
-        if self.method in TAIL_METHODS:
-            terms["margin"] = jax.lax.cond(
-                warm, found.tv, lambda: self.decompose(predictor).margin(self.delta, self.method)
-            )
+        if self.tail is not None:
+            margin = functools.partial(self.tail.margin, predictor, self.reference.key)
+            terms["margin"] = jax.lax.cond(warm, found.tv, margin)
         trained = jnp.where(warm, found.warm_loss(), terms["margin"])
         return terms["nll"] + self.weight * trained, terms
 
@@ -106,7 +110,7 @@ def as_minimiser(floats: Floats, objective: Objective) -> Floats:
 def _as_minimiser_jvp(primals: Any, tangents: Any) -> Any:
     floats, objective = primals
     found = objective.compare(floats)
-    if objective.method in TAIL_METHODS or found.exact_tv is not None:
+    if objective.tail is not None or found.exact_tv is not None:
         raise NotImplementedError(
             "Fitted parameters have no derivative for a tail method or a support that moves."
         )

@@ -76,7 +76,7 @@ class Reference:
     """q on its nodes. `points` picks covariate points, along their first axis, if it is set."""
 
     nodes: Nodes
-    distribution: Box
+    distribution: Box | None  # Histograms leave it out, so any number of them share a program.
     edges: Any
     key: Any
     points: Any
@@ -133,7 +133,7 @@ def reference_to(
         return map_members(functools.partial(_draws, count), [batch], keys, group=2**14 // count)
 
     nodes = in_float64(build, boxed, edges, key)
-    return Reference(nodes, boxed, edges, key, None, found[0], options)
+    return Reference(nodes, boxed if edges is None else None, edges, key, None, found[0], options)
 
 
 def _laws(name: str, boxed: Box, edges: Any, options: methods.Options) -> Batch:
@@ -233,10 +233,10 @@ def _compare(reference: Reference, boxed: Box) -> Comparison:
                 f"{traits.atoms}."
             )
         shape = common_shape(predictor=batch.shape, tasks=reference.shape)
-        if shape and not reference.shape:
+        if math.prod(shape) != math.prod(reference.shape):
             raise ValueError(
-                f"The predictor has batch shape {shape}, but the tasks have no covariate axes "
-                "after their task axis."
+                f"The predictor has batch shape {batch.shape}, but the tasks have covariate axes "
+                f"{reference.shape} after their task axis."
             )
         nodes, count = Batch(reference.nodes, reference.shape), reference.nodes.weights.shape[-1]
         log_ratio, outside = map_members(at_point, [batch, nodes], group=2**18 // count)
@@ -273,6 +273,7 @@ def _pulled_inside(law: Law, x: jax.Array, weights: jax.Array) -> tuple[jax.Arra
 
 def _integrated_tv(batch: Batch, reference: Reference) -> jax.Array:
     options = reference.options._replace(budget=None)
+    assert reference.distribution is not None
     laws = as_laws(reference.distribution, "float64")
     if reference.points is not None and laws.shape[:1] not in ((), (1,)):
         laws = Batch(take(laws.law, reference.points), reference.shape)

@@ -20,6 +20,7 @@ from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.training.objective import Objective, as_minimiser
 from jaxbound.training.optimizers import FEW, MANY, Floats, default_adam, scaled_adam
 from jaxbound.training.progress import watcher
+from jaxbound.training.scouting import SCOUTING_STEPS, after_scouting
 
 _PILOT = 512  # Covariate points.
 
@@ -60,7 +61,6 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
     """Minimises the objective from `floats`."""
     if plan.batch_size is not None:
         given = given.on(given.reference.at(jnp.arange(len(given.reference.nodes.weights))))
-    jax.eval_shape(lambda: given.decompose(given.predictor(floats)))  # Checks the shapes.
     whole, floats = jax.lax.stop_gradient((given, floats))
     pilot_key, start_key, batch_key = jax.random.split(key, 3)
     pilot = _pilot(whole, pilot_key, plan)
@@ -82,6 +82,7 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
         number, start, warm, follows = settings
         if bfgs:
             stepper = quasi_newton(functools.partial(pilot.scales, warm=warm))
+            stepper = after_scouting(stepper, warm * min(SCOUTING_STEPS, plan.steps // 4))
         else:
             optimizer = plan.optimizer or default_adam(plan.steps)
             stepper = optax_stepper(optimizer, keep_best=not plan.noisy)
@@ -102,12 +103,12 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
     if bfgs and plan.noisy:
         stepper = optax_stepper(scaled_adam(pilot.scales(found.params, False), plan.steps))
         found = run(found.params, stepper, count - 1, False, True)
-    elif bfgs:
-        gain = found.losses[3 * (plan.steps - 1) // 4] - found.losses[-1]
-        status |= flag((found.taken == plan.steps) & (gain > 1e-3), Status.NOT_CONVERGED)
 
+    cut_short = jax.vmap(_cut_short)(runs) & (not plan.noisy)
+    vouched = (warms & ~cut_short).any()
+    status |= flag(cut_short[winner], Status.NOT_CONVERGED)
     status |= flag(found.skipped > 0, Status.SKIPPED_STEPS)
-    status |= flag(_stalled(pilot, found.params, plan.warm_start), Status.STALLED)
+    status |= flag(_stalled(pilot, found.params, vouched), Status.STALLED)
     reason = "To differentiate a fit in a value that family closes over, use jax.tree_util.Partial."
     floats = as_minimiser(refuse_gradient(found.params, reason), given)
     return Outcome(found._replace(params=floats), box(given.predictor(floats)), status)
@@ -141,8 +142,15 @@ def _scattered(floats: Floats, key: jax.Array, start: jax.Array) -> Floats:
     return list(map(scatter, floats, jax.random.split(jax.random.fold_in(key, start), len(floats))))
 
 
-def _stalled(objective: Objective, floats: Floats, warmed: bool) -> jax.Array:
+def _cut_short(run: Descent) -> jax.Array:
+    """Whether a run used all of its steps, and its loss still fell in the last quarter of them."""
+    steps = len(run.losses)
+    gain = jnp.nanmin(run.losses[: 3 * (steps - 1) // 4 + 1]) - jnp.nanmin(run.losses)
+    return (run.taken == steps) & (gain > 1e-3)
+
+
+def _stalled(objective: Objective, floats: Floats, vouched: jax.Array) -> jax.Array:
     """Whether the predictor misses the tasks, or lies on a plateau that KL has not vouched for."""
     found = objective.compare(floats)
     flat = (found.live_mass() < 1e-3 * found.tv()) & (found.tv() > 0.01)
-    return (found.tv() > 0.99) | (flat & (not warmed))
+    return (found.tv() > 0.99) | (flat & ~vouched)
