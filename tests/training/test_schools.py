@@ -43,7 +43,7 @@ def test_every_one_of_200_far_starts_succeeds_with_no_new_compilation(data):
 def test_the_history_ends_at_the_result(data):
     found = jb.fit(normal, START, data[1], key=KEY)
     assert found.steps < 1000 and found.history["loss"].shape == (1000,)
-    assert found.history["margin"][-1] == pytest.approx(found.margin, abs=1e-5)
+    assert found.history["margin"][-1] == pytest.approx(float(found.margin), abs=1e-5)
     assert found.history["convergence"][-1] == pytest.approx(0.07009, abs=5e-5)
     assert found.history["margin"][0] > found.margin + 1e-3
     assert "ok" in str(found)
