@@ -7,7 +7,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from numpyro.contrib.module import random_nnx_module
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.reparam import LocScaleReparam
@@ -102,6 +101,7 @@ def test_predictive_from_a_guide():
 
 
 def test_predictive_from_a_bayesian_flax_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag the newest JAX.
     layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
 
     def model(x, prior):
