@@ -74,7 +74,9 @@ def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
     truth = jnp.concatenate([jnp.tile(p, (len(n), 1)) for p, n in zip(truths, sizes, strict=True)])
     size = jnp.concatenate(sizes)
     shape = (min(max(2**17 // truth.size, 2), 256), *truth.shape)
-    drawn = jax.random.multinomial(key, size, truth, shape=shape) / size[:, None]
+    # Versions of JAX disagree on what `multinomial` means by `shape`, so broadcast here.
+    repeated = jnp.broadcast_to(size, shape[:-1]), jnp.broadcast_to(truth, shape)
+    drawn = jax.random.multinomial(key, *repeated) / size[:, None]
     weights = counted[-1][1] / counted[-1][1].sum()
 
     def statistics(histograms: jax.Array) -> NoiseFloor:

@@ -113,7 +113,7 @@ def test_ranks(n):
     sample = draws("varied")[0][0]
     tasks = finite.tasks(sample, np.arange(MOST) < n)
     d = jb.decompose(finite.categorical(np.full(OUTCOMES, 0.02)), tasks, tasks)
-    ordered = np.append(np.sort(d.errors[:n]), 1)
+    ordered = np.append(np.sort(d.errors[:n]), np.float32(1))
     percents = np.arange(1, 100)
     ranks = -(-(n + 1) * (100 - percents) // 100)
     np.testing.assert_array_equal(d.margin(percents / 100), ordered[ranks - 1])
