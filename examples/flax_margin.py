@@ -62,6 +62,7 @@ def draw(path, x, y, networks, errors):
     left.legend(loc="upper left", markerscale=3)
     bars = right.bar([str(weight) for weight in errors], list(errors.values()))
     right.bar_label(bars, fmt="%.3f")
+    right.margins(y=0.1)
     right.set(xlabel="weight of the margin", ylabel="mean error (TV)", title="On new, sound sites")
     figure.savefig(path, dpi=120)
     plt.close(figure)
@@ -72,10 +73,10 @@ def main(argv=None):
     parser.add_argument("--quick", action="store_true", help="take fewer steps and weights")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the figure")
     args = parser.parse_args(argv)
-    steps, weights = (300, (0, 10)) if args.quick else (1000, (0, 1, 3, 10, 30))
+    steps, weights = (200, (0, 10)) if args.quick else (1000, (0, 1, 3, 10, 30))
     x, y, source = sites(0, faulty=SITES // 10)
     target = sites(1, faulty=0)[2]
-    margin = jb.prepare_margin(source, target, key=jax.random.key(0))
+    margin = jb.prepare_margin(source, key=jax.random.key(0))
     adam = optax.adam(optax.cosine_decay_schedule(0.02, steps))
 
     networks, errors = {}, {}

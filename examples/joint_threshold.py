@@ -84,11 +84,11 @@ def draw(path, source, target, found, params):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="use fewer rows")
+    parser.add_argument("--quick", action="store_true", help="score on fewer points")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the figure")
     args = parser.parse_args(argv)
-    rows, weights = source_rows(0, shift=2.0, count=1000 if args.quick else 4000)
-    target = target_points(shift=2.0, count=100_000)
+    rows, weights = source_rows(0, shift=2.0, count=2000)
+    target = target_points(shift=2.0, count=2000 if args.quick else 100_000)
     found, params = train(rows, weights, jax.random.key(0))
     print(found)
     print(f"\n{'Trained on':14}{'true Brier score':18}true error rate")

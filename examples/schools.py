@@ -47,9 +47,14 @@ def new_school(draw):
 
 def posterior_predictive(pupils, key, draws):
     labels, school = np.unique(pupils.School, return_inverse=True)
-    mcmc = MCMC(NUTS(hierarchical), num_warmup=draws, num_samples=draws)
-    mcmc.run(key, school, len(labels), pupils.MathAch.to_numpy())
-    return jb.predictive(new_school, mcmc)
+
+    @jax.jit  # One program compiles much faster than the sampler's many small ones.
+    def sample(key):
+        mcmc = MCMC(NUTS(hierarchical), num_warmup=draws, num_samples=draws, progress_bar=False)
+        mcmc.run(key, school, len(labels), pupils.MathAch.to_numpy())
+        return mcmc.get_samples()
+
+    return jb.predictive(new_school, sample(key))
 
 
 def normal(params):
@@ -82,7 +87,9 @@ def draw(path, source, target, predictors, terms):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="take fewer posterior draws")
+    parser.add_argument(
+        "--quick", action="store_true", help="take fewer draws, score fewer schools"
+    )
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the figure")
     args = parser.parse_args(argv)
     mcmc_key, best_key, fit_key = jax.random.split(jax.random.key(0), 3)
@@ -94,7 +101,7 @@ def main(argv=None):
     model = posterior_predictive(public, mcmc_key, 150 if args.quick else 500)
 
     print(f"\n2. Decomposing its error on {len(target)} Catholic schools", flush=True)
-    best = normal(jb.best_approximation(normal, start, source, key=best_key).params)
+    best = normal(jb.best_approximation(normal, start, source, key=best_key, progress=True).params)
     terms = jb.decompose(model, source, target, best=best)
     print(terms)
     print(
@@ -112,7 +119,8 @@ def main(argv=None):
         "maximum likelihood": normal({"mean": scores.mean(), "log_scale": np.log(scores.std())}),
     }
     print(f"\n{'Unseen schools':16}{'trained on':20}{'mean error':12}90% margin")
-    for name, unseen in (("other public", as_tasks(public[~seen], edges)), ("Catholic", target)):
+    others = [("other public", as_tasks(public[~seen], edges)), ("Catholic", target)]
+    for name, unseen in others[: 1 if args.quick else 2]:
         for loss, predictor in rivals.items():
             score = jb.decompose(predictor, found.decomposition.tasks, unseen)
             print(f"{name:16}{loss:20}{score.errors.mean():<12.3f}{score.margin(0.1):.3f}")
