@@ -86,7 +86,7 @@ def best_network(rng, region, width):
     """The network of this width that is closest to the region's average hospital."""
     start = {name: rng.normal(0, 0.3, shape) for name, shape in SHAPES.items()}
     start["width"] = jnp.array(width)
-    found = jb.best_approximation(network, start, region.tasks, key=jax.random.key(0), steps=200)
+    found = jb.best_approximation(network, start, region.tasks, key=jax.random.key(0), steps=100)
     return network(found.params)
 
 
@@ -114,7 +114,7 @@ def main(argv=None):
     parser.add_argument("--quick", action="store_true", help="use one data set and fewer steps")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the figure")
     args = parser.parse_args(argv)
-    repeats, steps = (1, 400) if args.quick else (5, 1500)
+    repeats, steps = (1, 300) if args.quick else (5, 1500)
     rng = np.random.default_rng(1)
     regions, target = {"near": Region(rng, 0.0), "distant": Region(rng, 0.7)}, Region(rng, 0.0)
     data = {name: [region.rows(rng) for _ in range(repeats)] for name, region in regions.items()}
