@@ -47,8 +47,9 @@ def margin_loss(
 ) -> jax.Array:
     """The margin α + B + C + D as a scalar loss, differentiable in every argument.
 
-    It is `decompose(predictor, source, target, best=best).margin(delta, method)`. Only C depends
-    on the predictor, so the loss pulls it toward `best`, or else the source barycenter.
+    It is `decompose(predictor, source, target, best=best).margin(delta, method)`, up to numerical
+    error. Only C depends on the predictor, so the loss pulls it toward `best`, or else the source
+    barycenter. If a compiled step closes over continuous tasks, α + B + D is computed only once.
 
     Pass all the tasks: the distance to a minibatch's barycenter is biased. Far from the tasks the
     gradient of TV is zero. `prepare_margin` solves both, and is faster when the tasks are fixed.
@@ -68,7 +69,7 @@ def margin_loss(
         num_samples: The whole budget of points.
     """
     delta = as_floats("delta", delta, ndim=0)
-    if method not in TAIL_METHODS and _is_trained_on_a_line(predictor, source):
+    if method not in TAIL_METHODS and _pays_to_split(predictor, source):
         centre = source.barycenter if best is None else best
         offset = _at_centre(centre, source, target, best, key, num_samples).margin(delta, method)
         convergence = tv(predictor, centre, key=key, num_samples=num_samples).value
@@ -84,11 +85,12 @@ def margin_loss(
     return terms.margin(delta, method)
 
 
-def _is_trained_on_a_line(predictor: Any, source: Any) -> bool:
+def _pays_to_split(predictor: Any, source: Any) -> bool:
     """Whether it pays to integrate C alone, which spares the gradient a pass over every task."""
     p, q = box_distribution("predictor", predictor), require_tasks("source", source).barycenter
-    alike = predictor.shape() == q.shape() and predictor.event_shape == q.event_shape == ()
-    return alike and q._kinds == {CONTINUOUS} and not is_concrete(p)
+    alike = (predictor.batch_shape, predictor.event_shape) == (q.batch_shape, q.event_shape)
+    shares_points = q.batch_shape and q.event_shape  # Among covariate points, in `decompose`.
+    return alike and not shares_points and q._kinds == {CONTINUOUS} and not is_concrete(p)
 
 
 def _at_centre(
@@ -97,7 +99,7 @@ def _at_centre(
     """The terms when C is zero. For fixed tasks they are computed now, not at each step."""
     fixed = is_concrete(source, target, box(best))
     with jax.core.eval_context() if fixed else contextlib.nullcontext():
-        key = key if is_concrete(key) else None  # A line is integrated without one.
+        key = jax.random.key(0) if fixed and not is_concrete(key) else key
         return decompose(centre, source, target, best=best, key=key, num_samples=num_samples)
 
 

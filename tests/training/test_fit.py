@@ -89,6 +89,13 @@ def test_restarts_escape_a_stall_that_the_status_reports(capsys):
     assert "30500/30500" in capsys.readouterr().err
 
 
+def test_the_status_reports_too_few_steps_and_skipped_ones():
+    options = {"key": KEY, "optimizer": optax.sgd(1.0), "steps": 3, "warm_start": False}
+    slow, wild = (jb.fit(dist.Bernoulli, 0.9, COINS, weight=w, **options) for w in (0.1, 2))
+    assert slow.status == jb.Status.NOT_CONVERGED and slow.params == pytest.approx(0.7)
+    assert wild.status == jb.Status.SKIPPED_STEPS and wild.skipped == 2
+
+
 def test_steps_that_are_not_finite_are_skipped_and_counted():
     def loss(x, step):
         return (x - 1) ** 2 * jnp.where(step % 10 == 3, jnp.nan, 1), ()

@@ -119,3 +119,14 @@ def test_bad_input_is_named(margin):
         margin(normal(START), points=[0])
     with pytest.raises(ValueError, match="batch shape"):
         jax.grad(lambda mean: jb.margin_loss(dist.Normal(mean), SOURCE))(jnp.zeros(3))
+
+
+def test_a_multivariate_step_with_a_new_key_has_the_closed_form():
+    tasks = jb.Tasks(dist.Normal(np.zeros((2, 2))).to_event(1))
+
+    def loss(mean, key):
+        return jb.margin_loss(dist.Normal(mean).to_event(1), tasks, key=key)
+
+    value, grad = jax.jit(jax.value_and_grad(loss))(np.array([0.6, 0.8]), KEY)
+    assert value == pytest.approx(2 * norm.cdf(0.5) - 1, abs=2e-3)
+    np.testing.assert_allclose(grad, norm.pdf(0.5) * np.array([0.6, 0.8]), atol=5e-3)
