@@ -217,7 +217,7 @@ def _train(
 
     def bound(trained: Any, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         tau = jnp.exp(trained[1])
-        given = settings | {"tau": tau, "loss_range": scale}
+        given: dict[str, Any] = settings | {"tau": tau, "loss_range": scale}
         return risk_loss(losses(trained[0]), weights[training], **given), tau
 
     def scales(trained: Any) -> Any:
