@@ -7,7 +7,6 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from flax import nnx
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit
 
@@ -44,6 +43,7 @@ def test_an_equinox_model_reaches_the_truth_from_far_starts_in_five_dimensions()
 
 def test_a_flax_model_in_minibatches_under_vmap_over_seeds_and_weights():
     """The likelihood wants slope 1 and the tasks want 2. The weight moves the fit between them."""
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag the newest JAX.
     tasks = jb.Tasks(dist.Bernoulli(expit(2 * X.T) + np.array([[-0.01], [0.01]])))
     rates = jnp.asarray(expit(X[:, 0]))
 
