@@ -18,7 +18,6 @@ from sklearn.linear_model import LogisticRegression
 import jaxbound as jb
 from benchmarks import risk_cases as cases
 from benchmarks.timing import header, once, race, row
-from jaxbound.divergences.two_sample import tv_from_samples
 
 
 def grid_search(losses, weights, delta=0.05, points=1000):
@@ -177,7 +176,7 @@ def samples(n=4000, runs=20):
         for d in (1, 10):
             x, y = rng.standard_normal((2, runs, n, d))
             y[..., 0] = other.ppf(ndtr(y[..., 0]))
-            found = [tv_from_samples(x[i], y[i], key=jax.random.key(i)) for i in range(runs)]
+            found = [jb.tv_from_samples(x[i], y[i], key=jax.random.key(i)) for i in range(runs)]
             cells += np.mean([(tv.value, tv.lower) for tv in found], axis=0).tolist()
         row(name, *(f"{value:.3f}" for value in (truth, *cells)))
 

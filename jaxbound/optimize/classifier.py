@@ -1,9 +1,11 @@
 """The classifier that tells two samples apart. With labels in [0, 1] it also models a loss."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxbound.optimize.basis import Basis, fit_basis
@@ -20,7 +22,8 @@ _RIDGES = (
     (100.0, 30.0, 10.0, 1.0),
     (1.0, 0.03, 0.3, 0.03),
 )
-_TUNING_ROWS = 8192
+_TUNING_ROWS = 8192  # Or a sixteenth of all rows, so that a larger table reveals a fainter bend.
+_CHECKED_ROWS = 2048
 
 
 class Classifier(NamedTuple):
@@ -61,16 +64,44 @@ def fit_two_samples(
         return Classifier(None, fit_logistic(x, labels, weights))
     validation_key, tuning_key = jax.random.split(key)
     validation = jax.random.bernoulli(validation_key, 1 / 3, seen.shape)
-    basis, ridge, _ = _tune(x, labels, weights, validation, tuning_key, cautious=False)
+    basis, ridge, *_ = _tune(x, labels, weights, validation, tuning_key)
     return Classifier(basis, fit_logistic(basis(x), labels, weights, ridge))
 
 
+def misses_shift(
+    x: jax.Array, sizes: tuple[int, int], logits_at: Callable[[np.ndarray], jax.Array]
+) -> jax.Array:
+    """Whether two stacked samples plainly still differ in spread or dependence, given the logits.
+
+    It is a score test, at five standard errors, for each quadratic feature on some of the rows.
+    """
+    counts = min(sizes[0], _CHECKED_ROWS), min(sizes[1], _CHECKED_ROWS)
+    first, second = (np.arange(k) * size // k for k, size in zip(counts, sizes, strict=True))
+    rows, labels = np.concatenate([first, sizes[0] + second]), is_second(counts)
+    x, p = jax.lax.stop_gradient((x[rows], jax.nn.sigmoid(logits_at(rows))))
+    weights = balance(labels, jnp.ones_like(labels))
+    features = fit_basis(x, weights, jax.random.key(0)).blocks(x)[0]  # This block is not random.
+    features -= jnp.mean(features, axis=0)
+    residuals = weights * (labels.astype(p.dtype) - p)
+    # A few residuals can all be small, so the variance is at least what the model expects.
+    variance = jnp.maximum(dot(residuals**2, features**2), dot(weights * p * (1 - p), features**2))
+    return jnp.any(dot(residuals, features) ** 2 > 25 * variance + 1)
+
+
 class Folds(NamedTuple):
-    """Each fit's logits on every row, whether each converged, and whether they are nonlinear."""
+    """Fits of one form of model or two.
+
+    Attributes:
+        logits: Shape (forms, fits, N). The last form is the one that predicts best.
+        converged: Shape (forms, fits).
+        nonlinear: Whether each form has nonlinear terms.
+        clearly_better: Whether the last form is better than a linear one beyond doubt.
+    """
 
     logits: jax.Array
     converged: jax.Array
     nonlinear: jax.Array
+    clearly_better: jax.Array
 
 
 def predict_folds(
@@ -89,7 +120,7 @@ def predict_folds(
         weights: Shape (fits, N), with zero for the rows that a fit must not see.
         validation: The rows to hold back while choosing the form, shape (N,).
         key: A random key.
-        model: "linear", "nonlinear", or "auto" for linear unless that is clearly worse.
+        model: "linear", "nonlinear", or "auto" for both forms in that order.
     """
 
     def fit_each(design: jax.Array, ridge: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -103,35 +134,38 @@ def predict_folds(
         return fit_each(x, jnp.zeros(0))
 
     if model == "linear":
-        return Folds(*linear(), jnp.asarray(False))
-    basis, ridge, bent = _tune(x, labels, weights[0], validation, key, cautious=model == "auto")
-    logits, converged = jax.lax.cond(bent, lambda: fit_each(basis(x), ridge), linear)
-    return Folds(logits, converged, bent)
+        return _stacked([(*linear(), False)], False)
+    basis, ridge, bent, clear = _tune(x, labels, weights[0], validation, key)
+    if model == "nonlinear":
+        return _stacked([(*fit_each(basis(x), ridge), bent)], clear)
+    straight = linear()
+    best = jax.lax.cond(bent, lambda: fit_each(basis(x), ridge), lambda: straight)
+    return _stacked([(*straight, False), (*best, bent)], clear)
+
+
+def _stacked(forms: list[tuple[Any, ...]], clear: Any) -> Folds:
+    logits, converged, nonlinear = map(jnp.array, zip(*forms, strict=True))
+    return Folds(logits, converged, nonlinear, jnp.asarray(clear))
 
 
 def _tune(
-    x: jax.Array,
-    labels: jax.Array,
-    weights: jax.Array,
-    validation: jax.Array,
-    key: jax.Array,
-    *,
-    cautious: bool,
-) -> tuple[Basis, jax.Array, jax.Array]:
+    x: jax.Array, labels: jax.Array, weights: jax.Array, validation: jax.Array, key: jax.Array
+) -> tuple[Basis, jax.Array, jax.Array, jax.Array]:
     """A basis, the penalties that predict best on validation rows, and whether they are nonlinear.
 
-    If `cautious`, nonlinear terms must gain 0.005 nats a row and one standard error more.
+    Last is whether they are clearly so: by 0.005 nats a row and one standard error more.
     """
     basis_key, rows_key = jax.random.split(key)
     basis = fit_basis(x, weights, basis_key)
     fixed, x, labels, weights = jax.lax.stop_gradient((basis, x, labels, weights))
-    if len(x) > _TUNING_ROWS:
+    count = max(_TUNING_ROWS, len(x) // 16)
+    if len(x) > count:
         # Systematic sampling in proportion to weight keeps a small sample's rows.
         total = jnp.cumsum(weights)
-        spots = (jnp.arange(_TUNING_ROWS) + jax.random.uniform(rows_key)) / _TUNING_ROWS
+        spots = (jnp.arange(count) + jax.random.uniform(rows_key)) / count
         rows = jnp.searchsorted(total, spots * total[-1])
         x, labels, validation = x[rows], labels[rows], validation[rows]
-        weights = (weights[rows] > 0) * jnp.minimum(total[-1] / _TUNING_ROWS, 1)
+        weights = (weights[rows] > 0) * jnp.minimum(total[-1] / count, 1)
     design = fixed(x)
 
     def penalties(ridge: jax.Array, weights: jax.Array) -> jax.Array:
@@ -150,10 +184,8 @@ def _tune(
     gains = losses[0] - losses
     gain = dot(gains, share)
     best = jnp.argmax(jnp.nan_to_num(gain))
-    if cautious:
-        stderr = jnp.linalg.norm((gains[best] - gain[best]) * share)
-        best = jnp.where(gain[best] > 0.005 + stderr, best, 0)
-    return basis, penalties(ridges[best], weights), best > 0
+    stderr = jnp.linalg.norm((gains[best] - gain[best]) * share)
+    return basis, penalties(ridges[best], weights), best > 0, gain[best] > 0.005 + stderr
 
 
 def _stands_out(features: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """From losses and two feature tables to a report on the target risk."""
 
 import dataclasses
+import operator
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
 from jaxbound.core import Status, choose, flag, need_key, poison, whole_number
-from jaxbound.optimize.classifier import balance, is_second, predict_folds
+from jaxbound.optimize.classifier import balance, is_second, misses_shift, predict_folds
 from jaxbound.optimize.tables import read_tables
 from jaxbound.risk.diagnostics import diagnose
 from jaxbound.risk.folds import Groups, Split, read_groups, split
@@ -23,6 +24,7 @@ from jaxbound.risk.inputs import (
     read_setting,
 )
 from jaxbound.risk.ratio import odds
+from jaxbound.risk.reach import allowances, outside_support, unreached_rows
 from jaxbound.risk.report import RiskReport
 
 
@@ -53,8 +55,9 @@ def estimate_risk(
         target_x: Target features, with the same columns and any number of rows.
         key: A random key, for the folds.
         delta: The probability that an interval misses.
-        model: "linear" or "nonlinear", as for `density_ratio`. "auto" is linear unless nonlinear
-            terms predict clearly better, decided separately for the ratio and the loss.
+        model: "linear" or "nonlinear", as for `density_ratio`. "auto" fits both. It reports the
+            linear estimates, with an interval that also contains the nonlinear one's. If the linear
+            estimate lies outside the latter, it reports the nonlinear results.
         cross_fit: Whether every row is evaluated, by models fitted to the other folds. Otherwise
             half of the rows are fitted and half evaluated.
         folds: The number of folds for cross-fitting.
@@ -129,45 +132,71 @@ def _report(
         lambda task: predict_folds(x, task[0], task[1], place % 3 == 1, model_key, model),
         jax.tree.map(lambda *both: jnp.stack(both), ratio_task, loss_task),
     )
-    weights, predictions = odds(fits.logits[0]), jax.nn.sigmoid(fits.logits[1])
+    used = jnp.ones_like(half) if folds else ~half
+    source_rows, target_rows = (
+        (slice(n), slice(None)) if folds else (source.held_out, target.held_out)
+    )
+    outside = outside_support(x[:n], x[n:])[target_rows]
 
-    def rows(weights: jax.Array, predictions: jax.Array, i: Any, j: Any) -> Rows:
+    def rows(logits: jax.Array, i: Any, j: Any) -> Rows:
+        weights, predictions = odds(logits[0]), jax.nn.sigmoid(logits[1])
         return Rows(unit[i], weights[i], predictions[i], predictions[n:][j], weights[n:][j])
 
-    held_out = rows(weights[0], predictions[0], source.held_out, target.held_out)
-    own = fold, jnp.arange(len(x))
-    every = rows(weights[own], predictions[own], slice(n), slice(None))
-    used = jnp.ones_like(half) if folds else ~half
-    estimates, stderr = _estimates(every, source, target, used[:n], used[n:])
+    # The guarantee needs a form that was chosen without the held-out rows.
+    first_fit = jnp.where(fits.clearly_better[:, None], fits.logits[:, -1, 0], fits.logits[:, 0, 0])
+    held_out = rows(first_fit, source.held_out, target.held_out)
 
-    estimate = estimates["estimate"]
-    diagnostics, warnings = diagnose(
-        every if folds else held_out,
-        scale,
-        tau=jnp.inf,
-        delta=delta,
-        target_losses=target_losses,
-        believed=(estimate, estimate),
-        stderr=stderr,
+    def assess(form: jax.Array) -> RiskReport:
+        logits = fits.logits[:, form, fold, jnp.arange(len(x))]
+        every = rows(logits, slice(n), slice(None))
+        estimates, stderr = _estimates(every, source, target, used[:n], used[n:])
+        estimate = estimates["estimate"]
+        evaluated = rows(logits, source_rows, target_rows)
+        diagnostics, warnings = diagnose(
+            evaluated,
+            scale,
+            tau=jnp.inf,
+            delta=delta,
+            target_losses=target_losses,
+            believed=(estimate, estimate),
+            stderr=stderr,
+            outside=outside,
+        )
+        missed = misses_shift(x, (n, len(x) - n), lambda rows: logits[0, rows])
+        warnings |= flag(missed, Status.RATIO_ERROR_REFUTED)
+        warnings |= flag(~jnp.all(fits.converged[:, form]), Status.NOT_CONVERGED)
+        # The second part matters only for rare losses: with none seen, it is Wilson's z² / n.
+        z = -ndtri(delta / 2)
+        radius = jnp.hypot(z * stderr, z**2 / jnp.maximum(diagnostics.effective_sample_size, 1))
+        below, above = allowances(evaluated, unreached_rows(evaluated, outside))
+        ends = jnp.clip(jnp.stack([estimate - radius - below, estimate + radius + above]), 0, 1)
+        report = RiskReport(
+            **jax.tree.map(scale.from_unit, estimates | {"lower": ends[0], "upper": ends[1]}),
+            stderr=stderr * scale.span,
+            weights=every.weights,
+            target_weights=every.target_weights,
+            held_out=held_out.map_losses(scale.from_unit),
+            loss_range=scale,
+            delta=delta,
+            nonlinear=jnp.any(fits.nonlinear[:, form]),
+            diagnostics=diagnostics,
+            status=status | warnings,
+            notes=_notes(folds, grouped=bool(jax.tree.leaves(groups))),
+        )
+        return _widen_if_poor(report)
+
+    reports = jax.lax.map(assess, jnp.arange(fits.logits.shape[1]))
+    simple, best = (jax.tree.map(operator.itemgetter(form), reports) for form in (0, -1))
+    return poison(_cross_checked(simple, best), status)
+
+
+def _cross_checked(simple: RiskReport, best: RiskReport) -> RiskReport:
+    """The simpler model's report with an interval that holds both, unless the other refutes it."""
+    kept = dataclasses.replace(
+        _widened(simple, best), status=simple.status | (best.status & Status.POOR_OVERLAP)
     )
-    # The second part matters only for rare losses: with none seen, it is Wilson's z² / n.
-    z = -ndtri(delta / 2)
-    radius = jnp.hypot(z * stderr, z**2 / jnp.maximum(diagnostics.effective_sample_size, 1))
-    lower, upper = _beyond_reach(every, used[:n], used[n:], estimate - radius, estimate + radius)
-    report = RiskReport(
-        **jax.tree.map(scale.from_unit, estimates | {"lower": lower, "upper": upper}),
-        stderr=stderr * scale.span,
-        weights=every.weights,
-        target_weights=every.target_weights,
-        held_out=held_out.map_losses(scale.from_unit),
-        loss_range=scale,
-        delta=delta,
-        nonlinear=fits.nonlinear[0],
-        diagnostics=diagnostics,
-        status=status | warnings | flag(~jnp.all(fits.converged), Status.NOT_CONVERGED),
-        notes=_notes(folds, grouped=bool(jax.tree.leaves(groups))),
-    )
-    return poison(_widen_if_poor(report), status)
+    refuted = (simple.estimate < best.lower) | (simple.estimate > best.upper)
+    return jax.tree.map(partial(jnp.where, refuted), best, kept)
 
 
 def _estimates(
@@ -189,27 +218,15 @@ def _estimates(
     return estimates, jnp.sqrt(variance + 1e-20)
 
 
-def _beyond_reach(
-    rows: Rows, source_used: jax.Array, target_used: jax.Array, lower: jax.Array, upper: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The ends, allowing any loss on target rows whose weight exceeds every source row's."""
-    largest = jnp.max(rows.weights, where=source_used, initial=0)
-    unreached = rows.target_weights > largest
-    mean = partial(jnp.mean, where=target_used)
-    lower -= mean(unreached * rows.target_predictions)
-    upper += mean(unreached * (1 - rows.target_predictions))
-    return jnp.clip(lower, 0, 1), jnp.clip(upper, 0, 1)
-
-
 def _widen_if_poor(report: RiskReport) -> RiskReport:
     """Under poor overlap the normal approximation fails, so take in the finite-sample interval."""
-    safe = report.interval(0.0)
     poor = (report.status & Status.POOR_OVERLAP) > 0
-    return dataclasses.replace(
-        report,
-        lower=jnp.where(poor, jnp.minimum(report.lower, safe.lower), report.lower),
-        upper=jnp.where(poor, jnp.maximum(report.upper, safe.upper), report.upper),
-    )
+    return jax.tree.map(partial(jnp.where, poor), _widened(report, report.interval(0.0)), report)
+
+
+def _widened(report: RiskReport, other: Any) -> RiskReport:
+    lower, upper = jnp.minimum(report.lower, other.lower), jnp.maximum(report.upper, other.upper)
+    return dataclasses.replace(report, lower=lower, upper=upper)
 
 
 def _notes(folds: int, *, grouped: bool) -> tuple[str, ...]:

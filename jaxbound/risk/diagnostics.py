@@ -7,10 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 
-from jaxbound.core import Status, flag, result
+from jaxbound.core import Result, Status, flag, is_concrete, result
+from jaxbound.core.status import explain
 from jaxbound.risk.inputs import Rows, Scale
+from jaxbound.risk.reach import unreached_rows
 
 _AUC_BINS, _BIN_WIDTH = 512, 0.05  # In log ŵ, centred on 0.
+MISSED_SHIFT = (
+    "the samples differ in spread or dependence in a way that the fitted weights miss, so do not "
+    'use them alone; try model="nonlinear"'
+)
 
 
 @result
@@ -25,7 +31,7 @@ class Diagnostics:
             three decimals: 0.5 for no shift, 1 for no overlap. Without target weights, it is the
             value that the source weights imply.
         unreached: The share of target rows whose weight exceeds every source row's, or `None`
-            without target weights.
+            without target weights. `estimate_risk` adds rows outside the source's support.
         labelled_risk: The mean of `target_losses`, or `None` without them.
         shift_p_value: An approximate p-value for covariate shift, from the gap between
             `labelled_risk` and the estimate, or `None` without target losses.
@@ -53,6 +59,16 @@ class Diagnostics:
         return [(label, value) for label, value in labelled.items() if value is not None]
 
 
+def explain_refuted(status: Any, meaning: str) -> str:
+    """A status in words, with the `meaning` that `RATIO_ERROR_REFUTED` has for this result."""
+    return explain(status).replace(explain(Status.RATIO_ERROR_REFUTED), meaning)
+
+
+def status_note(report: Result) -> list[str]:
+    """The last line of a report, unless it is being traced."""
+    return [f"Status: {report.message}."] if is_concrete(report.status) else []
+
+
 def diagnose(
     rows: Rows,
     scale: Scale,
@@ -62,6 +78,7 @@ def diagnose(
     target_losses: jax.Array | None,
     believed: tuple[Any, Any],
     stderr: Any,
+    outside: jax.Array | bool = False,
 ) -> tuple[Diagnostics, jax.Array]:
     """The diagnostics, and the status that they call for.
 
@@ -73,6 +90,7 @@ def diagnose(
         target_losses: Losses of randomly chosen target rows, on the user's scale.
         believed: The least and the greatest risk in [0, 1] that the estimate's biases allow.
         stderr: The estimate's standard error, on the same scale.
+        outside: Which target rows lie outside the source's support, if the features are known.
     """
     weights, n = rows.weights, len(rows.weights)
     largest = jnp.max(weights)
@@ -82,7 +100,7 @@ def diagnose(
     poor = (effective < max(0.03 * n, min(20, 0.2 * n))) | (abs(1 - mean) > 0.15 + 2 / n**0.5)
     unreached = None
     if rows.target_weights is not None:
-        unreached = jnp.mean(rows.target_weights > largest, dtype=weights.dtype)
+        unreached = jnp.mean(unreached_rows(rows, outside), dtype=weights.dtype)
         poor |= unreached > 0.03 + min(40 / n, 0.3) + 2 / len(rows.target_weights)
     status = flag(poor, Status.POOR_OVERLAP)
 

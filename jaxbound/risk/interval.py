@@ -6,10 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core import Result, Status, choose, flag, is_concrete, poison, result, static, table
+from jaxbound.core import Result, Status, choose, flag, poison, result, static, table
 from jaxbound.risk.betting import betting_end
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
-from jaxbound.risk.diagnostics import Diagnostics, diagnose, visible_ratio_error
+from jaxbound.risk.diagnostics import (
+    Diagnostics,
+    diagnose,
+    explain_refuted,
+    status_note,
+    visible_ratio_error,
+)
 from jaxbound.risk.estimators import estimate_from
 from jaxbound.risk.inputs import (
     SIDES,
@@ -28,6 +34,10 @@ _ASSUMPTIONS = (
     "Assumes covariate shift, independent rows, weights within ratio_error of the true ratio, and\n"
     "that no model or threshold passed in was tuned on these rows."
 )
+_REFUTED = (
+    "the weights are not a density ratio within ratio_error, so the interval was widened, perhaps "
+    "not enough; check that they are target over source, with a mean near 1"
+)
 _UNUSED_PREDICTIONS = "The interval ignores the predictions: betting needs target_weights for them."
 
 
@@ -43,10 +53,9 @@ class TargetRisk(Result):
         unclipped_upper: `estimate` plus the upper terms. Train on this one.
         terms: For "lower" and "upper", the named terms between the estimate and that end.
         tau: The threshold that was used; infinite for none.
-        ratio_error: The budget that was used.
-        refuted: Whether the weights are visibly further from a true ratio than the budget given.
-            The budget is then raised to what is visible, or the interval is the whole range, and
-            the status has `POOR_OVERLAP`.
+        ratio_error: The budget that was used. If the weights are visibly further off than the one
+            given, the status has `RATIO_ERROR_REFUTED`, and this is raised to what is visible or
+            the interval is the whole range. The true error may be larger still.
         delta: The probability that the interval misses.
         diagnostics: The effective sample size and other checks.
         status: See `Status`.
@@ -62,7 +71,6 @@ class TargetRisk(Result):
     terms: dict[str, Terms]
     tau: jax.Array
     ratio_error: jax.Array
-    refuted: jax.Array
     delta: jax.Array
     diagnostics: Diagnostics
     status: jax.Array
@@ -72,12 +80,7 @@ class TargetRisk(Result):
     @property
     def message(self) -> str:
         """The status in words."""
-        if not self.refuted.any():
-            return super().message
-        return (
-            f"{super().message}; or the weights are not a density ratio within ratio_error, so "
-            "the interval was widened. Check that they are target over source, with a mean near 1"
-        )
+        return explain_refuted(self.status, _REFUTED)
 
     def __str__(self) -> str:
         ends = list(self.terms)
@@ -96,11 +99,6 @@ class TargetRisk(Result):
         ]
         notes = [*self.notes, *status_note(self)]
         return table(f"Target risk, with a finite-sample {self.method} interval", rows, notes)
-
-
-def status_note(report: Result) -> list[str]:
-    """The last line of a report, unless it is being traced."""
-    return [f"Status: {report.message}."] if is_concrete(report.status) else []
 
 
 def target_risk(
@@ -230,10 +228,9 @@ def certify(
         terms=jax.tree.map(lambda term: term * scale.span, terms),
         tau=tau,
         ratio_error=ratio_error,
-        refuted=refuted,
         delta=delta,
         diagnostics=diagnostics,
-        status=status | warnings | flag(refuted, Status.POOR_OVERLAP),
+        status=status | warnings | flag(refuted, Status.RATIO_ERROR_REFUTED),
         method=method,
         notes=(_ASSUMPTIONS, *[_UNUSED_PREDICTIONS] * (ignored and method == "betting")),
     )

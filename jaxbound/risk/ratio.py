@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, flag, need_key, poison, result, table
-from jaxbound.optimize.classifier import Classifier, fit_two_samples
+from jaxbound.optimize.classifier import Classifier, fit_two_samples, misses_shift
 from jaxbound.optimize.tables import Encoding, read_tables
-from jaxbound.risk.interval import status_note
+from jaxbound.risk.diagnostics import MISSED_SHIFT, explain_refuted, status_note
 
 _LARGEST_LOGIT = 30.0  # Squares and sums of the weights stay finite in float32.
 
@@ -25,7 +25,8 @@ class DensityRatio(Result):
     Attributes:
         encoding: How a table becomes numbers.
         classifier: Its logit is log ŵ.
-        status: See `Status`.
+        status: See `Status`. It has `RATIO_ERROR_REFUTED` if the samples plainly differ in a way
+            that the model misses.
     """
 
     encoding: Encoding
@@ -39,6 +40,11 @@ class DensityRatio(Result):
         """
         features, status = self.encoding.encode(x)
         return _weigh(self.classifier, features, status)
+
+    @property
+    def message(self) -> str:
+        """The status in words."""
+        return explain_refuted(self.status, MISSED_SHIFT)
 
     def __str__(self) -> str:
         rows = [
@@ -83,4 +89,6 @@ def _fit(
     x: jax.Array, status: Any, key: jax.Array, sizes: tuple[int, int], model: str
 ) -> tuple[Classifier, jax.Array]:
     classifier = fit_two_samples(x, sizes, jnp.ones(len(x), bool), key, model)
-    return poison(classifier, status), status | flag(~classifier.converged, Status.NOT_CONVERGED)
+    missed = misses_shift(x, sizes, lambda rows: classifier(x[rows]))
+    warnings = flag(~classifier.converged, Status.NOT_CONVERGED)
+    return poison(classifier, status), status | warnings | flag(missed, Status.RATIO_ERROR_REFUTED)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core import Result, Status, choose, poison, result, static, table
+from jaxbound.core import Result, Status, choose, is_concrete, poison, result, static, table
 from jaxbound.core.status import INVALID
 from jaxbound.risk.concentration import DEVIATIONS
-from jaxbound.risk.diagnostics import Diagnostics
+from jaxbound.risk.diagnostics import MISSED_SHIFT, Diagnostics, explain_refuted, status_note
 from jaxbound.risk.inputs import SIDES, Rows, Scale, read_setting
-from jaxbound.risk.interval import TargetRisk, certify, status_note
+from jaxbound.risk.interval import TargetRisk, certify
 
 _SHOWN_BUDGETS = (0.0, 0.05, 0.2)
 
@@ -38,9 +38,10 @@ class RiskReport(Result):
         held_out: The rows, weights and predictions behind `interval`.
         loss_range: The least and the greatest possible loss.
         delta: The probability that an interval misses.
-        nonlinear: Whether the ratio model has nonlinear terms.
+        nonlinear: Whether the models behind the estimates have nonlinear terms.
         diagnostics: The effective sample size and other checks.
-        status: See `Status`.
+        status: See `Status`. `RATIO_ERROR_REFUTED` means that `weights` plainly miss part of the
+            shift, which biases the two weighted estimates.
         notes: How the rows were used.
     """
 
@@ -60,6 +61,11 @@ class RiskReport(Result):
     diagnostics: Diagnostics
     status: jax.Array
     notes: tuple[str, ...] = static()
+
+    @property
+    def message(self) -> str:
+        """The status in words."""
+        return explain_refuted(self.status, MISSED_SHIFT)
 
     def interval(
         self, ratio_error: Any, *, method: str = "betting", side: str = "both"
@@ -111,8 +117,10 @@ class RiskReport(Result):
         ]
         for budget in _SHOWN_BUDGETS if jnp.ndim(self.estimate) == 0 else ():
             ends = self.interval(budget)
-            rows.append((f"finite-sample, if ratio_error ≤ {budget:g}", ends.lower, ends.upper))
-        rows += [("nonlinear ratio", self.nonlinear), *self.diagnostics.rows()]
+            label = f"finite-sample, if ratio_error ≤ {budget:g}"
+            refuted = is_concrete(ends.status) and ends.status & Status.RATIO_ERROR_REFUTED
+            rows.append((label, "refuted") if refuted else (label, ends.lower, ends.upper))
+        rows += [("nonlinear models", self.nonlinear), *self.diagnostics.rows()]
         return table("Target risk under covariate shift", rows, [*self.notes, *status_note(self)])
 
 

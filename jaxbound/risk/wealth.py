@@ -8,6 +8,7 @@ for μ never touches the rows. After Waudby-Smith and Ramdas, "Estimating means 
 variables by betting".
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ import numpy as np
 _SPREADS = (0.012, 0.05, 0.14, 0.3, 0.56, 1.1, 2.6, 8.0)
 _SHARES = (0.03, 0.05, 0.09, 0.17, 0.38, 0.2, 0.06, 0.02)
 BETS = len(_SPREADS)
+_LARGEST_RETURN = 1e4
 
 
 def stakes(n: int, delta: Any) -> jax.Array:
@@ -30,6 +32,17 @@ def stakes(n: int, delta: Any) -> jax.Array:
 def each_bet(play: Callable[[jax.Array], Any], stake: jax.Array) -> Any:
     """`play` at every stake, holding the rows of one bet at a time, also for the gradient."""
     return jax.lax.map(jax.checkpoint(play), stake)
+
+
+def _growth(stake: jax.Array, values: jax.Array) -> jax.Array:
+    """The mean of log(1 + γv), at one logarithm for every eight rows.
+
+    Returns compound as a + b + ab, which keeps the digits of small ones. They are capped so that
+    this cannot overflow, which only lowers the wealth.
+    """
+    parts = jnp.pad(values, (0, -len(values) % 8)).reshape(8, -1)
+    returns = (jnp.minimum(stake * part, _LARGEST_RETURN) for part in parts)
+    return jnp.sum(jnp.log1p(functools.reduce(lambda a, b: a + b + a * b, returns))) / len(values)
 
 
 def break_even(anchor: jax.Array, slope: jax.Array, delta: Any) -> jax.Array:
@@ -57,7 +70,7 @@ def mean_lower_bound(values: jax.Array, delta: Any) -> jax.Array:
     """
     n = len(values)
     stake = stakes(n, delta)
-    growth = each_bet(lambda stake: jnp.mean(jnp.log1p(stake * values)), stake)
+    growth = each_bet(lambda stake: _growth(stake, values), stake)
     # log(1 + γμ) lies below each of its tangents, and a tangent near the root loses almost nothing.
     near = jnp.maximum(jnp.max(jnp.expm1(growth + jnp.log(delta) / n) / stake), 0)
     tangent = stake / (1 + stake * near)

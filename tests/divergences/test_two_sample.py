@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from jaxbound import Status
-from jaxbound.divergences.two_sample import tv_from_samples
+from jaxbound import Status, tv_from_samples
 
 KEY = jax.random.key(0)
 N, M = 4000, 2500

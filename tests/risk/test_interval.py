@@ -156,7 +156,7 @@ def test_intervals_are_ordered_and_grow_with_the_budget(seed, shift, delta, meth
     tight, loose = (jb.target_risk(**rows, ratio_error=rho, **options) for rho in (0, 0.05))
     assert 0 <= loose.lower <= tight.lower <= np.clip(tight.estimate, 0, 1) + 1e-6
     assert np.clip(tight.estimate, 0, 1) - 1e-6 <= tight.upper <= loose.upper <= 1
-    assert not tight.refuted
+    assert not tight.status & jb.Status.RATIO_ERROR_REFUTED
 
 
 @pytest.mark.parametrize("factor", [0, 1 / N, 1.5, 1e30])
@@ -167,7 +167,8 @@ def test_misscaled_weights_give_no_confident_wrong_answer(factor, augmented):
     risk = jb.target_risk(**rows, ratio_error=0)
     assert risk.lower <= cases.true_risk(0.7) <= risk.upper
     assert risk.status & jb.Status.POOR_OVERLAP
-    assert ("not a density ratio" in risk.message) == (augmented or factor > 1)
+    refuted = bool(risk.status & jb.Status.RATIO_ERROR_REFUTED)
+    assert refuted == ("not a density ratio" in risk.message) == (augmented or factor > 1)
 
 
 @pytest.mark.parametrize("augmented", [False, True])
@@ -178,6 +179,14 @@ def test_one_huge_weight_gives_no_confident_wrong_answer(augmented, huge):
     risk = jb.target_risk(**rows, ratio_error=0)
     assert risk.lower <= cases.true_risk(0.7) <= risk.upper
     assert risk.status & jb.Status.POOR_OVERLAP
+
+
+def test_weights_of_another_target_refute_a_small_budget_only():
+    rows = sample(shift=0.1)
+    rows["target_weights"] = sample(shift=1.5)["target_weights"]
+    risk = jb.target_risk(**rows, ratio_error=0)
+    assert risk.status & jb.Status.RATIO_ERROR_REFUTED and risk.ratio_error > 0.1
+    assert not jb.target_risk(**rows, ratio_error=1).status & jb.Status.RATIO_ERROR_REFUTED
 
 
 def test_predictions_without_target_weights_keep_a_valid_interval_and_say_so():

@@ -27,6 +27,7 @@ def frames():
 def test_the_ratio_is_target_over_source_at_unequal_sizes():
     rng = np.random.default_rng(0)
     ratio = jb.density_ratio(rng.normal(0, 1, 200_000), rng.normal(1, 1, 20_000), key=KEY)
+    assert ratio.status == 0
     assert ratio(2.0) == pytest.approx(4.4817, rel=0.03)
     np.testing.assert_allclose(jax.jit(lambda r, x: r(x))(ratio, np.array([2.0])), ratio(2.0), 1e-5)
 
@@ -56,6 +57,9 @@ def test_the_nonlinear_model_sees_spread_and_identical_samples_give_one():
     source, target = rng.normal(0, 1, 5000), rng.normal(0, 0.5, 5000)
     ratio = jb.density_ratio(source, target, key=KEY, model="nonlinear")
     assert np.sqrt(np.mean((ratio(source) - 2 * np.exp(-1.5 * source**2)) ** 2)) < 0.08
+    assert ratio.status == 0
+    linear = jb.density_ratio(source[:500], target[:500], key=KEY)
+    assert linear.status == jb.Status.RATIO_ERROR_REFUTED and 'model="nonlinear"' in str(linear)
     same = jb.density_ratio(source, source, key=KEY, model="nonlinear")
     np.testing.assert_allclose(same(source), 1, atol=0.05)
     np.testing.assert_allclose(

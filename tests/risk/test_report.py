@@ -55,6 +55,24 @@ def test_a_shift_in_spread_is_not_missed():
     assert report.lower <= 2 * norm.sf(0.5 / 0.4) <= report.upper < report.unweighted - 0.3
 
 
+def test_weights_that_miss_the_shift_are_flagged_even_if_the_estimate_stands():
+    _, x, target = draw(shift=0, spread=0.5)
+    report = jb.estimate_risk(expit(x), x, target, key=KEY)
+    assert not report.nonlinear and report.lower <= 0.5 <= report.upper
+    assert report.status == jb.Status.RATIO_ERROR_REFUTED and "nonlinear" in report.message
+
+
+@pytest.mark.parametrize("gap", ["ends", "middle"])
+def test_target_rows_outside_the_sources_support_may_have_any_loss(gap):
+    rng = np.random.default_rng(0)
+    x, target = rng.uniform(-1, 1, N), rng.uniform(-1.1, 1.1, M)
+    x += 0.1 * np.sign(x) * (gap == "middle")
+    report = jb.estimate_risk(rng.random(N) < 0.1, x, target, key=KEY)
+    assert report.status & jb.Status.POOR_OVERLAP
+    assert report.diagnostics.unreached == pytest.approx(1 / 11, abs=0.025)
+    assert report.lower <= 0.1 - 0.1 / 11 and 0.1 + 0.9 / 11 <= report.upper < 0.3
+
+
 def test_nonlinear_fits_converge_on_a_large_table():
     x, target = np.random.default_rng(0).normal(size=(2, 30_000, 3))
     report = jb.estimate_risk(abs(x[:, 0]) > 1, x, target * [0.5, 1, 1], key=KEY, folds=2)
@@ -103,7 +121,7 @@ def test_groups_keep_repeated_rows_from_narrowing_the_interval():
 )
 def test_real_data_agree_with_independent_logistic_fits(name, expected):
     data = cases.real_data()[name]
-    reports = [cases.assess(*data, seed, model="linear") for seed in range(20)]
+    reports = [cases.assess(*data, seed) for seed in range(20)]
     found = [
         (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
         for r in reports
