@@ -136,7 +136,7 @@ def _report(
     source_rows, target_rows = (
         (slice(n), slice(None)) if folds else (source.held_out, target.held_out)
     )
-    outside = outside_support(x[:n], x[n:])[target_rows]
+    outside = outside_support(x[:n], x[n:], odds(fits.logits[0, 0, 0, n:]))[target_rows]
 
     def rows(logits: jax.Array, i: Any, j: Any) -> Rows:
         weights, predictions = odds(logits[0]), jax.nn.sigmoid(logits[1])
@@ -168,7 +168,7 @@ def _report(
         # The second part matters only for rare losses: with none seen, it is Wilson's z² / n.
         z = -ndtri(delta / 2)
         radius = jnp.hypot(z * stderr, z**2 / jnp.maximum(diagnostics.effective_sample_size, 1))
-        below, above = allowances(evaluated, unreached_rows(evaluated, outside))
+        below, above = allowances(evaluated, unreached_rows(evaluated, outside), z)
         ends = jnp.clip(jnp.stack([estimate - radius - below, estimate + radius + above]), 0, 1)
         report = RiskReport(
             **jax.tree.map(scale.from_unit, estimates | {"lower": ends[0], "upper": ends[1]}),

@@ -8,13 +8,16 @@ from jaxbound.risk.inputs import Rows
 _BINS = 2048
 
 
-def outside_support(source_x: jax.Array, target_x: jax.Array) -> jax.Array:
+def outside_support(
+    source_x: jax.Array, target_x: jax.Array, target_weights: jax.Array
+) -> jax.Array:
     """Which target rows have a value beyond the source's range, or in a gap in it.
 
-    By chance a gap holds hardly ever more than 20/n of the source, so it counts if it holds more of
-    the target. Columns are taken one at a time, so a gap in a combination of them is not seen.
+    By chance a gap hardly ever holds 20/n of the source. It counts if the target rows in it,
+    divided by their weights, say that it holds more. So a thin tail that the weights explain does
+    not count. Columns are taken one at a time, and a gap in a combination of them is not seen.
     """
-    source_x, target_x = jax.lax.stop_gradient((source_x, target_x))
+    source_x, target_x, target_weights = jax.lax.stop_gradient((source_x, target_x, target_weights))
     n, m = len(source_x), len(target_x)
 
     def add(found: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:
@@ -28,8 +31,8 @@ def outside_support(source_x: jax.Array, target_x: jax.Array) -> jax.Array:
 
         filled = jnp.zeros(_BINS, bool).at[bins(source)].set(True)
         gap, in_gap = jnp.cumsum(filled)[bins(target)], ~filled[bins(target)]
-        crowds = jax.ops.segment_sum(in_gap.astype(jnp.int32), gap, _BINS)
-        return found | (in_gap & (crowds[gap] > int(20 * m / n) + 10)), None
+        crowds = jax.ops.segment_sum(in_gap / jnp.maximum(target_weights, 1), gap, _BINS)
+        return found | (in_gap & (crowds[gap] > 20 * m / n + 10)), None
 
     return jax.lax.scan(add, jnp.zeros(m, bool), jnp.arange(source_x.shape[1]))[0]
 
@@ -39,15 +42,17 @@ def unreached_rows(rows: Rows, outside: jax.Array | bool = False) -> jax.Array:
     return outside | (rows.target_weights > jnp.max(rows.weights))
 
 
-def allowances(rows: Rows, unreached: jax.Array) -> tuple[jax.Array, jax.Array]:
+def allowances(rows: Rows, unreached: jax.Array, errors: jax.Array) -> tuple[jax.Array, jax.Array]:
     """How far the risk falls, and rises, if the loss is 0, and 1, wherever the source has no rows.
 
     That is on the `unreached` rows, and on any further mass that the weights plainly fail to
-    account for: they average 1 only if the source covers the target.
+    account for: they average 1 only if the source covers the target. Each mean is allowed
+    `errors` standard errors.
     """
-    noise = 3 * jnp.sqrt((jnp.var(rows.weights) + 1e-12) / len(rows.weights))
-    further = jnp.maximum(1 - jnp.mean(rows.weights) - jnp.mean(unreached, dtype=float) - noise, 0)
+
+    def at_most(values: jax.Array) -> jax.Array:
+        return jnp.mean(values) + errors * jnp.sqrt((jnp.var(values) + 1e-20) / len(values))
+
+    further = jnp.maximum(1 - at_most(rows.weights) - jnp.mean(unreached, dtype=float), 0)
     predicted = rows.target_predictions
-    return further + jnp.mean(unreached * predicted), further + jnp.mean(
-        unreached * (1 - predicted)
-    )
+    return further + at_most(unreached * predicted), further + at_most(unreached * (1 - predicted))

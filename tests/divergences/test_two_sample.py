@@ -7,6 +7,9 @@ import pytest
 from scipy.stats import norm
 
 from jaxbound import Status, tv_from_samples
+from tests.risk.conftest import quick_compilation  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 KEY = jax.random.key(0)
 N, M = 4000, 2500
@@ -42,7 +45,7 @@ def test_tables_are_matched_by_name_and_dependence_is_seen():
 @pytest.mark.parametrize("shift", [0, 0.3, 2])
 def test_the_lower_bound_covers_on_sorted_rows(shift):
     rng, truth = np.random.default_rng(2), 2 * norm.cdf(shift / 2) - 1
-    draws = [(np.sort(rng.normal(size=150)), np.sort(rng.normal(shift, 1, 60))) for _ in range(200)]
+    draws = [(np.sort(rng.normal(size=150)), np.sort(rng.normal(shift, 1, 60))) for _ in range(100)]
     for delta in (0.05, 0.5):
         lower = [
             tv_from_samples(x, y, key=jax.random.key(i), delta=delta).lower

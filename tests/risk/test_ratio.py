@@ -11,6 +11,8 @@ from sklearn.preprocessing import StandardScaler
 import jaxbound as jb
 from benchmarks.timing import scratch_mib
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 
 
@@ -54,7 +56,7 @@ def test_it_solves_scikit_learns_problem_on_awkward_columns(n):
 
 def test_the_nonlinear_model_sees_spread_and_identical_samples_give_one():
     rng = np.random.default_rng(2)
-    source, target = rng.normal(0, 1, 5000), rng.normal(0, 0.5, 5000)
+    source, target = rng.normal(0, 1, 30_000), rng.normal(0, 0.5, 30_000)
     ratio = jb.density_ratio(source, target, key=KEY, model="nonlinear")
     assert np.sqrt(np.mean((ratio(source) - 2 * np.exp(-1.5 * source**2)) ** 2)) < 0.08
     assert ratio.status == 0

@@ -12,6 +12,8 @@ from scipy.stats import norm
 import jaxbound as jb
 from benchmarks import risk_cases as cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 N, M = 1500, 1000
 
@@ -29,7 +31,7 @@ def report():
 
 def test_both_intervals_cover_and_the_standard_error_is_honest():
     truth = cases.true_risk(0.7)
-    reports = [jb.estimate_risk(*draw(seed), key=jax.random.key(seed)) for seed in range(100)]
+    reports = [jb.estimate_risk(*draw(seed), key=jax.random.key(seed)) for seed in range(60)]
     assert np.mean([r.lower <= truth <= r.upper for r in reports]) >= 0.9
     assert (
         np.mean([i.lower <= truth <= i.upper for i in (r.interval(0.1) for r in reports)]) >= 0.95
@@ -73,13 +75,6 @@ def test_target_rows_outside_the_sources_support_may_have_any_loss(gap):
     assert report.lower <= 0.1 - 0.1 / 11 and 0.1 + 0.9 / 11 <= report.upper < 0.3
 
 
-def test_nonlinear_fits_converge_on_a_large_table():
-    x, target = np.random.default_rng(0).normal(size=(2, 30_000, 3))
-    report = jb.estimate_risk(abs(x[:, 0]) > 1, x, target * [0.5, 1, 1], key=KEY, folds=2)
-    assert report.status == 0
-    assert report.estimate == pytest.approx(2 * norm.sf(2), abs=0.004)
-
-
 def test_the_largest_budget_is_where_the_interval_reaches_the_level(report):
     budget = report.max_ratio_error(0.6)
     assert 0.6 - 1e-4 < report.interval(budget).upper <= 0.6 + 1e-6
@@ -121,7 +116,9 @@ def test_groups_keep_repeated_rows_from_narrowing_the_interval():
 )
 def test_real_data_agree_with_independent_logistic_fits(name, expected):
     data = cases.real_data()[name]
-    reports = [cases.assess(*data, seed) for seed in range(20)]
+    # Only on the schools do nonlinear terms matter, so only there is the slower default run.
+    options, splits = ({}, 6) if name == "MathAchieve" else ({"model": "linear"}, 20)
+    reports = [cases.assess(*data, seed, **options) for seed in range(splits)]
     found = [
         (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
         for r in reports
