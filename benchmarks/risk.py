@@ -148,14 +148,14 @@ def coverage(runs=1000):
 def real(splits=20):
     columns = "true", "unweighted", "weighted", "augmented", "splits that reject covariate shift"
     header(f"Real data, means of {splits} splits", "data", *columns)
-    for (name, data), model in product(cases.real_data().items(), ("linear", "auto")):
-        reports = [cases.assess(*data, seed, model=model) for seed in range(splits)]
+    for name, data in cases.real_data().items():
+        reports = [cases.assess(*data, seed) for seed in range(splits)]
         values = [
             (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
             for r in reports
         ]
         rejected = sum(bool(r.status & jb.Status.SHIFT_VIOLATED) for r in reports)
-        row(f"{name}, {model}", *np.mean(values, axis=0).tolist(), rejected)
+        row(name, *np.mean(values, axis=0).tolist(), rejected)
 
 
 def samples(n=4000, runs=20):

@@ -35,6 +35,8 @@ def read_column(name: str, column: Any) -> Any:
     values = values.astype(object)
     check_present(name, values)
     numeric = {issubclass(kind, numbers.Number | np.bool_) for kind in set(map(type, values))}
+    if categorical and numeric == {True}:  # 1, 1.0 and True are one category.
+        return np.array([str(int(v) if v % 1 == 0 else v) for v in values.tolist()])
     if categorical or numeric == {False}:
         return values.astype(str)
     if False in numeric:

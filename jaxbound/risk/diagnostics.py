@@ -119,8 +119,9 @@ def diagnose(
 def visible_ratio_error(rows: Rows) -> jax.Array:
     """A value that ‖ŵ − w‖ exceeds beyond reasonable doubt. It is zero for true ratios.
 
-    A true ratio has E[w] = 1 and E[min(w, 1)] = E_Q[min(1, 1/w)], and ŵ misses either identity by
-    at most ‖ŵ − w‖. A mean weight below 1 proves nothing, since the tail may be unsampled.
+    A true ratio has E[w f] = E_Q[f], and for f in [0, 1], ŵ misses that by at most ‖ŵ − w‖. One f
+    is constant, one sees weights of the wrong scale, and one sees an inverted ratio.
+    A mean weight below 1 proves nothing, since the tail may be unsampled.
     """
     n = len(rows.weights)
     bounded = jnp.minimum(rows.weights, n)
@@ -128,10 +129,10 @@ def visible_ratio_error(rows: Rows) -> jax.Array:
     # By Markov's inequality, a true ratio's largest of n values is hardly ever above 10⁴ n.
     gap = jnp.maximum(gap, (jnp.max(rows.weights) - 1e4 * n) / (1e4 * n) ** 0.5)
     if rows.target_weights is not None:
-        source = jnp.mean(jnp.minimum(rows.weights, 1))
-        target = jnp.mean(1 / jnp.maximum(rows.target_weights, 1))
         noise = 2.5 * (1 / n + 1 / len(rows.target_weights)) ** 0.5
-        gap = jnp.maximum(gap, jnp.abs(source - target) - noise)
+        for f in (lambda w: 1 / jnp.maximum(w, 1), lambda w: jnp.clip(2.5 - 2 * w, 0, 1)):
+            source = jnp.mean(bounded * f(bounded))
+            gap = jnp.maximum(gap, jnp.abs(source - jnp.mean(f(rows.target_weights))) - noise)
     return jnp.maximum(gap, 0)
 
 

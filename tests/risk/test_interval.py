@@ -183,9 +183,8 @@ def test_one_huge_weight_gives_no_confident_wrong_answer(augmented, huge):
     assert risk.status & jb.Status.POOR_OVERLAP
 
 
-def test_weights_of_another_target_refute_a_small_budget_only():
-    rows = sample(shift=0.1)
-    rows["target_weights"] = sample(shift=1.5)["target_weights"]
+def test_an_inverted_ratio_refutes_a_small_budget_only():
+    rows = {name: 1 / v if "weights" in name else v for name, v in sample(shift=0.4).items()}
     risk = jb.target_risk(**rows, ratio_error=0)
     assert risk.status & jb.Status.RATIO_ERROR_REFUTED and risk.ratio_error > 0.1
     assert not jb.target_risk(**rows, ratio_error=1).status & jb.Status.RATIO_ERROR_REFUTED

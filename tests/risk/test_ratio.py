@@ -84,6 +84,11 @@ def test_tables_as_users_hold_them_give_the_same_ratio():
         lambda frame: frame.convert_dtypes(),
         lambda frame: pd.get_dummies(frame),
         lambda frame: frame.assign(city=frame["city"].map(lambda c: ord(c[0])).astype("category")),
+        lambda frame: frame.assign(
+            city=pd.Categorical(
+                [ord(c[0]) * (1.0 if frame is target else 1) for c in frame["city"]]
+            )
+        ),
         lambda frame: frame.assign(age=start + pd.to_timedelta(frame["age"], "s")),
     ]
     for form in forms:
