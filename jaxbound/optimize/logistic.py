@@ -32,11 +32,12 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
         ridge: The penalties of the last columns. The other d columns get max(1, d/4) as if
             standardised, so that the prior spread of the logits does not grow with d.
     """
-    total = jnp.sum(weights)
-    share = weights / jnp.maximum(total, 1e-30)
-    square = jnp.sum(share[:, None] * x * x, axis=0)
+    total = jnp.maximum(jnp.sum(weights), 1e-30)
+    # The two sums share no product, which XLA would write out in full.
+    mean = _pull(x, weights)[:-1] / total
+    square = jnp.sum((weights / total)[:, None] * x * x, axis=0)
     # The excess over the variance outweighs rounding, and pins a constant column to zero.
-    variance = 1.0001 * square - dot(share, x) ** 2 + (square == 0)
+    variance = 1.0001 * square - mean**2 + (square == 0)
     # The intercept's slight penalty keeps it finite when all labels agree.
     d = x.shape[1] - len(ridge)
     scaled = variance[:d] * max(1, d / 4)
@@ -64,8 +65,8 @@ def _logits(x: jax.Array, beta: jax.Array) -> jax.Array:
 
 
 def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
-    """Σ residual · (x, 1)."""
-    return jnp.append(dot(residuals, x), jnp.sum(residuals))
+    """Σ residual · (x, 1). On a CPU, XLA's fused sum is three times as fast as its `dot`."""
+    return jnp.append(jnp.sum(residuals[:, None] * x, axis=0), jnp.sum(residuals))
 
 
 def _exact_pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
@@ -149,10 +150,10 @@ def _newton(
         decrement = -slope * jnp.clip(length, 0.1, 1)
         return count + 1, beta + length * direction, logits + length * change, before, decrement
 
-    # The decrement is the squared distance to the optimum, in standard errors. Rounding gives it
-    # a floor, so a long search also ends once it is small and has stopped halving.
+    # The decrement is the squared distance to the optimum before the last step, in standard errors.
+    # Rounding gives it a floor, so a long search also ends once it is small and stops halving.
     size = max(1, len(x) / 1e5)
-    exact, close = 1e3 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
+    exact, close = 1e4 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
 
     def unfinished(state: Any) -> jax.Array:
         count, *_, before, decrement = state
