@@ -1,6 +1,7 @@
 """Feature tables as users hold them, as one centred float matrix."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -201,17 +202,20 @@ def _stack(tables: list[_Table], matrices: list[Any], encoding: Encoding) -> tup
 
     centre, scaling = np.asarray(encoding.centre), 1 / np.asarray(encoding.spread)
     out = _aligned_empty(sum(map(len, matrices)), len(centre))
-    step, done = 1 + 2**16 // len(centre), 0  # Blocks that stay in the cache.
-    for table, matrix in zip(tables, matrices, strict=True):
+    step = 1 + 2**16 // len(centre)  # Blocks that stay in the cache.
+
+    def fill(table: _Table, matrix: Any, part: np.ndarray) -> None:
         for start in range(0, len(matrix), step):
-            rows = matrix[start : start + step]
-            block = out[done : (done := done + len(rows))]
+            block = part[start : start + step]
             with np.errstate(all="ignore"):
-                np.subtract(rows, centre, out=block, casting="unsafe")
+                np.subtract(matrix[start : start + step], centre, out=block, casting="unsafe")
                 block *= scaling
             if not np.isfinite(block).all():
                 _check_finite(table)
                 raise ValueError(f"{table.name} has values too large for {out.dtype}. Rescale it.")
+
+    with ThreadPoolExecutor() as pool:  # A core for each table.
+        list(pool.map(fill, tables, map(np.asarray, matrices), np.split(out, [len(matrices[0])])))
     return jax.device_put(out), 0
 
 
