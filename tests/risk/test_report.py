@@ -106,26 +106,17 @@ def test_groups_keep_repeated_rows_from_narrowing_the_interval():
     assert (len(report.held_out.losses), len(report.held_out.target_weights)) == (75, 250)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("HealthInsurance", (0.228, 0.179, 0.211, 0.217)),
-        ("flchain", (0.100, 0.111, 0.095, 0.096)),
-        ("MathAchieve", (0.373, 0.337, 0.311, 0.332)),
-    ],
-)
-def test_real_data_agree_with_independent_logistic_fits(name, expected):
-    data = cases.real_data()[name]
-    # Only on the schools do nonlinear terms matter, so only there is the slower default run.
-    options, splits = ({}, 6) if name == "MathAchieve" else ({"model": "linear"}, 20)
-    reports = [cases.assess(*data, seed, **options) for seed in range(splits)]
+def test_the_default_agrees_with_independent_logistic_fits_on_the_schools():
+    """Here nonlinear terms would move the estimates. The benchmark has two more data sets."""
+    data = cases.real_data()["MathAchieve"]
+    reports = [cases.assess(*data, seed) for seed in range(6)]
     found = [
         (r.diagnostics.labelled_risk, r.unweighted, r.importance_weighted, r.estimate)
         for r in reports
     ]
-    np.testing.assert_allclose(np.mean(found, axis=0), expected, atol=0.01)
-    rejected = np.mean([bool(r.status & jb.Status.SHIFT_VIOLATED) for r in reports])
-    assert (rejected > 0.5) == (name == "MathAchieve")
+    np.testing.assert_allclose(np.mean(found, axis=0), (0.373, 0.337, 0.311, 0.332), atol=0.01)
+    assert np.mean([bool(r.status & jb.Status.SHIFT_VIOLATED) for r in reports]) > 0.5
+    assert all(r.status & jb.Status.RATIO_ERROR_REFUTED for r in reports)
 
 
 @pytest.mark.parametrize(
