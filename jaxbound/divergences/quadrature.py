@@ -13,12 +13,13 @@ import numpy as np
 
 from jaxbound.core.gradients import graft
 from jaxbound.core.staging import largest, sum_over
+from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.law import CONTINUOUS, VANISHING
 from jaxbound.divergences import mesh, panels
 from jaxbound.divergences.motion import Motion, carry, motion_of
 from jaxbound.divergences.problem import Problem, Sums
 
-_CHUNK = 16  # Panels evaluated together.
+_CHUNK = 16  # The most panels evaluated together.
 _MOST_PANELS = 2**16
 _PROBES = np.minimum(np.arange(9), 2)  # The t at which a cap's nodes really evaluate the density.
 
@@ -40,17 +41,19 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
         most = min(max(budget // 9, 32 if problem.has_poles else _CHUNK), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
     fixed = problem._replace(params=jax.lax.stop_gradient(problem.params))
-    state = _refine(fixed, cells, most, tolerance)
+    # Panels evaluated together. Many integrals mean fewer, so that they stay in the cache.
+    size = min(max(tuning().block // (32 * len(problem.zeros().values)), 1), _CHUNK)
+    state = _refine(fixed, cells, most, size, tolerance)
 
     def chunk(i: jax.Array, params: Any, motion: Any, cells: Any, kept: Any, count: Any) -> Any:
-        index = i * _CHUNK + jnp.arange(_CHUNK)
+        index = i * size + jnp.arange(size)
         rows = kept[jnp.minimum(index, count - 1)]
         terms, masses = _evaluate(problem._replace(params=params), motion, cells, rows)
         parts = _integrals(problem, terms), panels.integral(masses)
         return [jnp.where(index < count, part, 0).sum(-1) for part in parts]
 
     motion = motion_of(problem.laws, problem.breaks)
-    chunks = -(-state.accepted // _CHUNK)
+    chunks = -(-state.accepted // size)
     values, masses = sum_over(
         chunk, chunks, problem.params, motion, cells, state.kept, state.accepted
     )
@@ -58,12 +61,12 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     return Sums(graft(sums.values, values), graft(sums.masses, masses), sums.errors)
 
 
-def _refine(problem: Problem, cells: mesh.Cells, most: int, tolerance: float) -> _State:
+def _refine(problem: Problem, cells: mesh.Cells, most: int, size: int, tolerance: float) -> _State:
     first = jnp.minimum(cells.ends[-1], most)
     least = tolerance / jnp.maximum(100, 3 * first)
 
     def step(state: _State) -> _State:
-        index = state.taken + jnp.arange(_CHUNK)
+        index = state.taken + jnp.arange(size)
         total = first + state.queued
         real = index < total
         index = jnp.minimum(index, total - 1)
