@@ -76,7 +76,10 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
         array = jnp.asarray(value, dtype)
     else:
         try:
-            array = np.asarray(value, dtype)
+            if np.iscomplexobj(value):
+                raise TypeError("they must be real, not complex")
+            masked = isinstance(value, np.ma.MaskedArray)
+            array = np.asarray(value.astype(dtype).filled(np.nan) if masked else value, dtype)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must hold numbers, with none missing: {error}") from error
     if ndim is not None and array.ndim != ndim:

@@ -34,7 +34,7 @@ _NO_DENSITY = {
 
 def as_laws(boxed: Box, dtype: str) -> Batch:
     """The laws of a boxed distribution. `dtype` is the precision of the work inside mixtures."""
-    return _laws(unbox(boxed), dtype)
+    return _laws(unbox(jax.tree.map(_widen, boxed)), dtype)
 
 
 @jax.jit
@@ -61,6 +61,15 @@ def blend(stacks: list[Batch], weights: jax.Array, dtype: str) -> Batch:
 def simplify(batch: Batch) -> Batch:
     """Replaces a mixture by a simpler law that equals it, if there is one."""
     return Batch(batch.law.simplified(), batch.shape) if isinstance(batch.law, Blend) else batch
+
+
+def _widen(leaf: Any) -> Any:
+    """Integers in 64 bits. Narrower ones wrap round, and their quotients are only float32."""
+    return (
+        jnp.asarray(leaf).astype(int)
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+        else leaf
+    )
 
 
 def _laws(d: Any, dtype: str) -> Batch:

@@ -90,7 +90,8 @@ def within_range(
     if shape is None:
         return x, lambda logs: logs
     loc, whiten, _, power = jax.lax.stop_gradient(shape)
-    reach = jnp.minimum(1e17 / whiten.max(), 1e37)
+    # However narrow one component is, the widest must have reached its tail.
+    reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:

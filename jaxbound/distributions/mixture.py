@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution, constraints
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
 from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
+from jaxbound.distributions import members
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
@@ -130,27 +131,28 @@ class Mixture(Distribution):
 
     @property
     def mean(self) -> jax.Array:
-        return self._average(lambda d: d.mean)
+        if self.mapped_axes:
+            return _moment("mean", box(self))
+        return self._average(self._rows("mean"))
 
     @property
     def variance(self) -> jax.Array:
-        centre = self.mean
-        return self._average(lambda d: d.variance + (d.mean - centre) ** 2)
+        if self.mapped_axes:
+            return _moment("variance", box(self))
+        return self._average(self._rows("variance") + (self._rows("mean") - self.mean) ** 2)
 
     def cdf(self, value: Any) -> jax.Array:
         """The distribution function of a scalar mixture whose components have one."""
         return _cdf(self, as_floats("value", value))
 
-    def _average(self, statistic: Callable[[Any], Any]) -> jax.Array:
-        def values(stack: Box) -> jax.Array:
-            if self._stacked:
-                return jax.vmap(lambda one: statistic(unbox(one)))(stack)
-            return jnp.broadcast_to(statistic(unbox(stack)), (len(self._weights), *self.shape()))
+    def _rows(self, moment: str) -> jax.Array:
+        """Each component's mean or variance, as K rows of the mixture's own shape."""
+        of_stack = functools.partial(_moment, moment)
+        rows = map(jax.vmap(of_stack) if self._stacked else of_stack, self._stacks.contents)
+        return jnp.concatenate([_broadcast_rows(a, self.shape()) for a in rows])[self.positions]
 
-        rows = jnp.concatenate([values(stack) for stack in self._stacks.contents])[self.positions]
-        weights = jnp.expand_dims(
-            self.weights, range(1, 1 + len(self.batch_shape) + 1 - self._weight_axes)
-        )
+    def _average(self, rows: jax.Array) -> jax.Array:
+        weights = _broadcast_rows(self.weights, self.batch_shape)
         return (jnp.expand_dims(weights, range(weights.ndim, rows.ndim)) * rows).sum(0)
 
     def as_blend(self, dtype: str) -> Batch:
@@ -173,6 +175,18 @@ def mixture_of_draws(
 def working_dtype() -> str:
     """The precision that the caller works in. Ask before entering `in_float64`."""
     return jax.dtypes.canonicalize_dtype(float).name
+
+
+def _moment(name: str, boxed: Box) -> jax.Array:
+    """The mean or variance of each member, with any axes that `vmap` has added."""
+    d = unbox(boxed)
+    if members.mapped_axes(d) > 0:
+        return jax.vmap(functools.partial(_moment, name))(boxed)
+    return jnp.broadcast_to(jnp.asarray(getattr(d, name), float), d.shape())
+
+
+def _broadcast_rows(rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jax.vmap(lambda row: jnp.broadcast_to(row, shape))(rows)
 
 
 def _stack_alike(components: Any) -> tuple[list[Box], tuple[int, ...] | None]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -128,11 +127,6 @@ def options_for(method: str, num_samples: int | None) -> Options:
     if num_samples is not None:
         num_samples = whole_number("num_samples", num_samples, least=4, most=MOST_SAMPLES)
     return Options(choose("method", method, methods.METHODS), num_samples, working_dtype())
-
-
-def kernel_dtype(event_shape: tuple[int, ...], options: Options) -> str:
-    """The precision of the work on each task."""
-    return options.dtype if math.prod(event_shape) > 1 else "float64"
 
 
 def raise_if_invalid(status: Any, boxes: dict[str, Any]) -> None:

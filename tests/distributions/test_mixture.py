@@ -204,3 +204,36 @@ def test_as_many_components_as_batch_entries():
     loc = np.array([[0.0, 10.0], [1.0, 12.0]])
     expected = np.log(stats.norm.pdf(9.0, loc).mean(0))
     np.testing.assert_allclose(jb.Mixture(D.Normal(loc, 1.0)).log_prob(9.0), expected, rtol=1e-5)
+
+
+def test_moments_keep_components_apart_from_a_batch_of_the_same_size():
+    loc, weights = np.array([0.0, 10.0]), np.array([[0.9, 0.5], [0.1, 0.5]])
+    for mixture in (
+        jb.Mixture(D.Normal(loc, 1.0), weights),
+        jb.Mixture([D.Normal(np.zeros(2), 1.0), D.Normal(10.0, 1.0)], weights),
+        jax.vmap(lambda w: jb.Mixture(D.Normal(loc, 1.0), w))(weights.T),
+        jb.Mixture(jax.vmap(lambda m: D.Normal(m, 1.0))(loc), weights),
+    ):
+        assert mixture.mean == approx(np.array([1, 5]))
+        assert mixture.variance == approx(np.array([10, 26]))
+
+
+def test_integer_parameters_neither_wrap_nor_clash():
+    p, q = (D.Normal(np.uint8(loc), 1.0) for loc in (1, 2))
+    assert jb.kl(p, q).value == approx(0.5)
+    wide = D.Normal(np.zeros(2, int), np.full(2, 100_000)).to_event(1)
+    shifted = D.Normal(np.array([100_000, 0]), np.full(2, 100_000)).to_event(1)
+    assert jb.tv(wide, shifted, key=KEY).value == approx(0.38292, abs=1e-3)
+    draws = jb.Mixture(D.Binomial(3, np.array([0.2, 0.7]))).sample(KEY, (4000,))
+    assert draws.mean() == approx(1.35, abs=0.07)
+
+
+def test_a_spike_leaves_the_slab_as_it_is():
+    mixture = jb.Mixture(D.Normal(0.0, np.array([1e-20, 1.0])))
+    assert mixture.log_prob(1.0) == approx(np.log(stats.norm.pdf(1) / 2), abs=1e-5)
+
+
+@pytest.mark.parametrize("weights", [np.ma.masked_array([1, 1], [0, 1]), np.array([1, 1j])])
+def test_masked_and_complex_weights_are_refused(weights):
+    with pytest.raises(ValueError, match="weights must"):
+        jb.Mixture(D.Normal(np.zeros(2), 1.0), weights)
