@@ -9,7 +9,8 @@ The derivative, transpose or batch of either call is another call of the same ki
 transformed function. So each rule below transforms the function with 64 bits on, and binds again.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +22,8 @@ from jax.interpreters import ad, batching, mlir
 def in_float64(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` with its floats widened to 64 bits, and its results rounded back."""
     if jax.enable_x64.value:
-        return function(*cast(args, jnp.float64))
+        with _own_settings():
+            return function(*cast(args, jnp.float64))
 
     def rounded(*args: Any) -> Any:
         out = cast(function(*cast(args, jnp.float64)), jnp.float32)
@@ -106,6 +108,17 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree)
 
 
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """64 bits, and NumPy's usual promotion, however strict the caller's own code is."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
 def _is_float(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jnp.floating)
 
@@ -117,7 +130,7 @@ def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
     def on_leaves(*leaves: Any) -> Any:
         return function(*tree.unflatten(leaves))
 
-    with jax.enable_x64(True):
+    with _own_settings():
         closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*flat)
     traced = [isinstance(const, jax.core.Tracer) for const in closed.consts]
     if any(traced):
@@ -146,7 +159,7 @@ def _fill(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> 
 
 def _run(*args: Any, body: Any, looped: bool) -> Any:
     function = core.jaxpr_as_fun(body)
-    with jax.enable_x64(True):
+    with _own_settings():
         if not looped:
             return function(*args)
 
@@ -158,7 +171,7 @@ def _run(*args: Any, body: Any, looped: bool) -> Any:
 
 
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
-    with jax.enable_x64(True):
+    with _own_settings():
         return mlir.lower_fun(_run, multiple_results=True)(context, *args, **params)
 
 

@@ -1,5 +1,6 @@
 """Points from uniforms, family by family. None of these needs TensorFlow Probability."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -89,6 +90,9 @@ def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         probs = d._dirichlet.sample(key, shape) if name == "DirichletMultinomial" else d.probs
         probs = jnp.broadcast_to(probs, (*shape, *d.event_shape))
         return jax.random.multinomial(jax.random.fold_in(key, 1), d.total_count, probs)
+    if name in ("BinomialProbs", "BinomialLogits", "BetaBinomial"):  # These index by the count.
+        d = copy.copy(d)
+        d.total_count = jnp.asarray(d.total_count).astype(int)
     return d.sample(key, shape)
 
 

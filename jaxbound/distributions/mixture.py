@@ -13,7 +13,7 @@ from numpyro.distributions import Distribution, constraints
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
 from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
-from jaxbound.distributions import members
+from jaxbound.distributions import members, supports
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
@@ -104,15 +104,13 @@ class Mixture(Distribution):
 
     @constraints.dependent_property
     def support(self) -> Any:
-        first, *others = (unbox(stack).support for stack in self._stacks.contents)
+        declared = [unbox(stack).support for stack in self._stacks.contents]
+        first = declared[0]
         if isinstance(first, constraints.ParameterFreeConstraint) and all(
-            s is first for s in others
+            s is first for s in declared
         ):
             return first
-        low, high = _hull(self)
-        whole = constraints.integer_interval if self._kinds == {ATOM} else constraints.interval
-        finite = not is_concrete(low, high) or np.isfinite([low, high]).all()
-        each = whole(low, high) if finite or self._kinds == {ATOM} else constraints.real
+        each = supports.around(declared, *_hull(self), discrete=self._kinds == {ATOM})
         return constraints.independent(each, self.event_dim) if self.event_dim else each
 
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
@@ -285,7 +283,7 @@ def _cdf(mixture: Mixture, value: jax.Array) -> jax.Array:
 
 @jax.jit
 def _hull(mixture: Mixture) -> tuple[jax.Array, jax.Array]:
-    return _on_laws(lambda batch: batch.map(lambda law: law.hull()), jax.lax.stop_gradient(mixture))
+    return _on_laws(lambda batch: batch.map(lambda law: law.hull()), mixture)
 
 
 @functools.partial(jax.jit, static_argnums=2)

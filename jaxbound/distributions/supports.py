@@ -63,6 +63,22 @@ def ends(support: Any) -> tuple[Any, Any]:
     return getattr(core, "lower_bound", -jnp.inf), getattr(core, "upper_bound", jnp.inf)
 
 
+def around(parts: list[Any], low: Any, high: Any, *, discrete: bool) -> Any:
+    """One coordinate's constraint, for a union of supports that runs from `low` to `high`.
+
+    The types of the `parts` decide which ends are finite, so `jit` does not change the answer.
+    """
+    if discrete:
+        return constraints.integer_interval(low, high)
+    below, above = (
+        all(hasattr(_core(part), end) or _core(part) is constraints.boolean for part in parts)
+        for end in ("lower_bound", "upper_bound")
+    )
+    if below:
+        return constraints.interval(low, high) if above else constraints.greater_than_eq(low)
+    return constraints.less_than_eq(high) if above else constraints.real
+
+
 def contains(support: Any, x: jax.Array) -> Any:
     """Whether each row of `x` meets the conditions that `ends` does not express.
 

@@ -237,3 +237,34 @@ def test_a_spike_leaves_the_slab_as_it_is():
 def test_masked_and_complex_weights_are_refused(weights):
     with pytest.raises(ValueError, match="weights must"):
         jb.Mixture(D.Normal(np.zeros(2), 1.0), weights)
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda a: jb.Mixture([D.Normal(a, 1.0), D.Uniform(0.0, a)]), (0.0, 0.0)),
+        (lambda a: jb.Mixture(D.Normal(a * np.ones((2, 1)), 1.0).to_event(1)), (0.0, 0.0)),
+        (lambda a: jb.Mixture([D.Pareto(a, 3.0), D.Uniform(4.0, 5.0)]), (3.0, 1.0)),
+        (lambda a: jb.Mixture([D.Uniform(0.0, a), D.Beta(2.0, 2.0)]), (1.0, 0.5)),
+    ],
+)
+def test_a_traced_support_has_the_bijection_that_inference_needs(build, expected):
+    def image_of_zero(a):
+        mixture = build(a)
+        return D.biject_to(mixture.support)(jnp.zeros(mixture.event_shape)).sum()
+
+    assert jax.jit(jax.value_and_grad(image_of_zero))(2.0) == approx(expected)
+
+
+def test_a_float_count_can_be_sampled():
+    draws = jb.Mixture(D.Binomial(3.0, np.array([0.2, 0.7]))).sample(KEY, (4000,))
+    assert draws.mean() == approx(1.35, abs=0.07)
+
+
+def test_strict_promotion_settings_change_nothing():
+    def distance(loc):
+        return jb.tv(jb.Mixture(D.Normal(loc, 1.0), [0.3, 0.7]), D.Normal(1.0, 2.0)).value
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        value, slope = jax.value_and_grad(distance)(jnp.array([-2.0, 2.0]))
+    assert (value, slope[0]) == approx((0.254806, -0.0934), abs=1e-4)
