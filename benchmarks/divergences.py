@@ -1,6 +1,6 @@
 """Time to a root-mean-square error of 1e-3, value and gradient, beside plain Monte Carlo.
 
-We take the least budget, in powers of two, that meets the error over 32 keys. A peer takes
+We take the least budget, of the form 2ⁿ or 3 × 2ⁿ, that meets the error over 32 keys. A peer takes
 variance / error² points of the better of two estimators. Its time is that of one cache-sized chunk,
 scaled to those points, which favours it. Pass words from the cases' names to run only those.
 """
@@ -180,11 +180,15 @@ def least_budget(case, sides):
     variances = [one.var(0).mean(), two.reshape(2, size // 2, -1).var(1).mean()]
     truth = np.asarray(ours(case, 2**21 if case.event_dims else None)(sides, KEY)[0][1])
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
-    for budget in 2 ** np.arange(10 if case.event_dims else 7, 22):
-        step = ours(case, int(budget))
-        values = np.array([step(sides, jax.random.key(i + 1))[0][1] for i in range(32)])
-        if np.sqrt(np.mean((values - truth) ** 2)) <= ERROR:
-            return int(budget), step, variances
+    floor = 1024 if case.event_dims else 128
+    for budget in (m * 2**n for n in range(6, 21) for m in (2, 3)):
+        if budget >= floor:
+            step = ours(case, budget)
+            values = np.array([step(sides, jax.random.key(i + 1))[0][1] for i in range(32)])
+            error = np.sqrt(np.mean((values - truth) ** 2))
+            if error <= ERROR:
+                return budget, step, variances
+            floor = budget * error / ERROR  # No smaller budget is worth compiling.
 
 
 def compare(name, case):

@@ -136,7 +136,7 @@ def _report(
     source_rows, target_rows = (
         (slice(n), slice(None)) if folds else (source.held_out, target.held_out)
     )
-    outside = outside_support(x[:n], x[n:], odds(fits.logits[0, 0, 0, n:]))[target_rows]
+    outside = outside_support(x[:n], x[n:], odds(fits.logits[0, 0, 0, n:]), groups)[target_rows]
 
     def rows(logits: jax.Array, i: Any, j: Any) -> Rows:
         weights, predictions = odds(logits[0]), jax.nn.sigmoid(logits[1])

@@ -7,9 +7,6 @@ import pytest
 from scipy.stats import norm
 
 from jaxbound import Status, tv_from_samples
-from tests.risk.conftest import quick_compilation  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 KEY = jax.random.key(0)
 N, M = 4000, 2500

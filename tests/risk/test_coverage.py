@@ -12,8 +12,6 @@ from benchmarks import risk_cases as cases
 from jaxbound.risk.concentration import norm_bound
 from jaxbound.risk.wealth import mean_lower_bound
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 RUNS = 1000
 
 

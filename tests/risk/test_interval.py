@@ -15,8 +15,6 @@ from benchmarks import risk_cases as cases
 from jaxbound.risk import wealth
 from jaxbound.risk.interval import certify
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 METHODS = ["betting", "bernstein", "hoeffding"]
 N, M = 2000, 700
 

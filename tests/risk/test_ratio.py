@@ -11,8 +11,6 @@ from sklearn.preprocessing import StandardScaler
 import jaxbound as jb
 from benchmarks.timing import scratch_mib
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 
 

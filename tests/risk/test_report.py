@@ -12,8 +12,6 @@ from scipy.stats import norm
 import jaxbound as jb
 from benchmarks import risk_cases as cases
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 N, M = 1500, 1000
 
@@ -73,6 +71,23 @@ def test_target_rows_outside_the_sources_support_may_have_any_loss(gap):
     assert report.status & jb.Status.POOR_OVERLAP
     assert report.diagnostics.unreached == pytest.approx(1 / 11, abs=0.025)
     assert report.lower <= 0.1 - 0.1 / 11 and 0.1 + 0.9 / 11 <= report.upper < 0.3
+
+
+@pytest.mark.parametrize("gap", ["band", "hole", "none"])
+def test_a_gap_that_no_single_column_shows(gap):
+    x, target = np.random.default_rng(0).uniform(-1, 1, (2, 3 * N, 2))
+    inside = {
+        "band": lambda x: abs(x[:, 0] - x[:, 1]) > 1.2,
+        "hole": lambda x: np.hypot(*x.T) < 0.4,
+        "none": lambda x: np.zeros(len(x), bool),
+    }[gap]
+    losses = np.arange(N) % 10 == 0
+    report = jb.estimate_risk(losses, x[~inside(x)][:N], target[:M], key=KEY, model="linear")
+    share = inside(target).mean()
+    assert bool(report.status & jb.Status.POOR_OVERLAP) == (gap != "none")
+    assert (
+        report.lower <= 0.1 * (1 - share) and 0.1 + 0.9 * share <= report.upper < 0.15 + 2 * share
+    )
 
 
 def test_the_largest_budget_is_where_the_interval_reaches_the_level(report):

@@ -7,8 +7,6 @@ import pytest
 import jaxbound as jb
 from benchmarks import risk_cases as cases
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def test_hoeffdings_threshold_is_a_quantile_of_the_weights():
     rows = cases.simulate(np.random.default_rng(0), 1.0, 5000, 1)
