@@ -12,6 +12,8 @@ from scipy import stats
 
 import jaxbound as jb
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 
 
