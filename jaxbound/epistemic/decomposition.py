@@ -51,9 +51,11 @@ class Decomposition(Result):
         status: `Status` bits. `message` puts them in words.
         tasks: The tasks that `errors` refers to.
         source: The source tasks.
-        held_out: Whether `tasks` are target tasks, which the predictor has not seen.
+        held_out: Whether `tasks` are target tasks.
         has_best: Whether B and C were told apart.
         bayesian: Whether `convergence` is a bound on C from `bayesian_transfer`.
+        trained_on: Whether training read the target tasks. On a sample of them, no margin is then
+            a guarantee.
     """
 
     bias: jax.Array
@@ -73,6 +75,7 @@ class Decomposition(Result):
     held_out: bool = static()
     has_best: bool = static()
     bayesian: bool = static(default=False)
+    trained_on: bool = static(default=False)
 
     def margin(
         self,

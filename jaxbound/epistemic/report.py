@@ -47,6 +47,8 @@ def standing(d: "Decomposition", method: str, confidence: Any = None) -> str:
         return "no guarantee: see the status"
     if d.tasks.population:
         return "guarantee"
+    if d.trained_on:
+        return "no guarantee: training used these tasks"
     weights = np.asarray(d.tasks.weights)
     if np.any((weights > 0) & (weights < weights.max(-1, keepdims=True) * (1 - 1e-6))):
         return "plug-in estimate: the sample has unequal weights"

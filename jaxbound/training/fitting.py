@@ -1,5 +1,6 @@
 """Fits a family of distributions by minimising the epistemic margin."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ class Fit(Result):
     Attributes:
         params: The parameters, in the structure of the start.
         margin: The margin that was trained on, at `params`. It is a training loss. For a
-            guarantee, take `decomposition.margin(delta)`.
+            guarantee, take `decomposition.margin(delta)`, unless training read the target.
         decomposition: The fitted predictor's `Decomposition`.
         history: "loss", "margin", "convergence" (C) and "nll" at each step of the winning run,
             after any warm start. The last values repeat once it has converged.
@@ -105,7 +106,7 @@ def fit(
     Args:
         family: Maps parameters to any numpyro distribution.
         params: The start: any pytree, such as a dict or a Flax NNX or Equinox model. Its floats
-            are trained.
+            are trained, except Flax's state, such as BatchNorm statistics, which stays as it is.
         source: The tasks to learn from.
         target: Other tasks. The default loss does not learn from them.
         key: A random key.
@@ -167,7 +168,8 @@ def fit(
     floats, history, status = _summary(
         outcome, margin, terms.convergence, weight, status | terms.status, method in TAIL_METHODS
     )
-    seen = method in TAIL_METHODS and target is not None
+    seen = method in TAIL_METHODS and target is not None and not target.population
+    terms = dataclasses.replace(terms, trained_on=seen)
     notes = ("It was trained on the target tasks, so no margin on them is a guarantee.",) * seen
     run = outcome.descent
     return Fit(rest.unpack(floats), margin, terms, history, run.taken, run.skipped, status, notes)

@@ -1,5 +1,6 @@
 """Carries users' models and functions through `jit`, whatever else their pytrees hold."""
 
+import sys
 from typing import Any
 
 import jax
@@ -59,9 +60,10 @@ def _pack(leaves: list[Any], structure: Any) -> Packed:
 def split_parameters(params: Any) -> tuple[list[Any], Packed]:
     """The leaves to train, as float arrays, and the rest, such as activation functions and keys."""
     floats, rest = [], []
-    for path, leaf in jax.tree.leaves_with_path(params):
+    state = jax.tree.leaves(_flax_state(params))
+    for (path, leaf), is_state in zip(jax.tree.leaves_with_path(params), state, strict=True):
         leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
-        if not _is_trained(path, leaf):
+        if is_state or not _is_trained(path, leaf):
             rest.append(leaf)
             continue
         if is_concrete(leaf):
@@ -72,6 +74,18 @@ def split_parameters(params: Any) -> tuple[list[Any], Packed]:
     if not any(leaf.size for leaf in floats):
         raise ValueError(f"params holds no floating-point numbers to train: {params!r}.")
     return floats, _pack(rest, jax.tree.structure(params))
+
+
+def _flax_state(params: Any) -> list[list[bool]]:
+    """Whether each leaf is in an NNX variable that is no `Param`, or in Linen's "batch_stats"."""
+    nnx = sys.modules.get("flax.nnx")  # Without it, there can be no variable.
+    variable, param = (getattr(nnx, name, ()) for name in ("Variable", "Param"))
+    marks = []
+    for path, node in jax.tree.leaves_with_path(params, lambda node: isinstance(node, variable)):
+        is_state = isinstance(node, variable) and not isinstance(node, param)
+        is_state |= jax.tree_util.DictKey("batch_stats") in path
+        marks.append([is_state] * len(jax.tree.leaves(node)))
+    return marks
 
 
 def _is_trained(path: Any, leaf: Any) -> bool:

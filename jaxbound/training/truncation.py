@@ -1,6 +1,7 @@
 """Chooses where to truncate importance weights, on the epistemic margin itself."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -199,6 +200,8 @@ def select_truncation(
 
     tasks = source.at(tau)
     found = fit(family, params, tasks, tuning, key=fit_key, delta=delta)
+    tuned = dataclasses.replace(found.decomposition, trained_on=True)
+    found = dataclasses.replace(found, decomposition=tuned)
     terms = decompose(family(found.params), tasks, held_out, key=report_key)
     status |= found.status | terms.status
     margin = terms.margin(delta)

@@ -15,6 +15,7 @@ from benchmarks import training_cases as cases
 from benchmarks.training_cases import KEY, START
 from examples.schools import normal
 from jaxbound.optimize.loop import descend
+from jaxbound.training.trees import split_parameters
 
 COINS = jb.Tasks(dist.Bernoulli(np.array([0.2, 0.4])))
 X = np.linspace(-2, 2, 16)[:, None]
@@ -73,6 +74,15 @@ def test_a_flax_model_in_minibatches_under_vmap_over_seeds_and_weights():
     slopes = jax.jit(jax.vmap(slope))(jax.random.split(KEY, 4), weights)
     np.testing.assert_allclose(slopes, [exact(weight) for weight in weights], atol=0.03)
     assert slopes[1] != slopes[2]
+
+
+def test_flax_statistics_are_not_trained():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    norm = nnx.BatchNorm(1, use_running_average=True, rngs=nnx.Rngs(0))
+    floats, rest = split_parameters([norm, {"params": 1.0, "batch_stats": {"var": 1.0}}])
+    moved, linen = rest.unpack([leaf + 2 for leaf in floats])
+    assert [v[0] for v in (moved.scale, moved.bias, moved.mean, moved.var)] == [3, 2, 0, 1]
+    assert linen == {"params": 3, "batch_stats": {"var": 1}}
 
 
 def test_restarts_escape_a_stall_that_the_status_reports(capsys):
