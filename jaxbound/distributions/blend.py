@@ -11,7 +11,7 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import with_terms, within_range
+from jaxbound.distributions.forms import has_fast_form, with_terms, within_range
 from jaxbound.distributions.kernels import Terms, log_mix, map_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
 
@@ -72,14 +72,17 @@ class Blend(Law):
             tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled)
         )
 
-    def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
+    def log_density(self, x: jax.Array, kind: Any, known: Any = None) -> jax.Array:
+        """One stack of multivariate components can be given its value, as `log_mix` can."""
 
         def mix(stack: Law, weights: jax.Array) -> jax.Array:
             near, extend = within_range(stack, weights, x, self.dtype)
+            # A value rounded to float32 is exact enough only for terms that are rounded alike.
+            given = known if has_fast_form(stack, len(weights)) else None
             points = (near, None if isinstance(kind, int) else kind)
 
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-                return log_mix(terms, cost, params, weights, points)
+                return log_mix(terms, cost, params, weights, points, given)
 
             return extend(with_terms(stack, len(weights), kind, self.dtype, use))
 

@@ -79,6 +79,11 @@ def with_terms(
     return jax.lax.switch(largest(too_far), [*branches, by_differences], shape)
 
 
+def has_fast_form(stack: Law, size: int) -> bool:
+    """Whether the components are normal or Student-t."""
+    return _shape_of(stack, size) is not None
+
+
 def within_range(
     stack: Law, weights: jax.Array, x: jax.Array, dtype: str
 ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:

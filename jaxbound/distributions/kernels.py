@@ -71,8 +71,15 @@ def log_add(logs: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def log_mix(terms: Terms, cost: int, params: Any, weights: jax.Array, points: Any) -> jax.Array:
-    """log Σₖ weightsₖ exp(termsₖ) at each point. `cost` is the entries that one point takes."""
+def log_mix(
+    terms: Terms, cost: int, params: Any, weights: jax.Array, points: Any, known: Any = None
+) -> jax.Array:
+    """log Σₖ weightsₖ exp(termsₖ) at each point. `cost` is the entries that one point takes.
+
+    A caller that wants only derivatives passes the value as `known`.
+    """
+    if known is not None:
+        return known
     log_weights = jnp.log(weights)
 
     def block(points: Any) -> jax.Array:
@@ -87,11 +94,11 @@ def _log_mix_jvp(terms: Terms, cost: int, primals: Any, tangents: Any) -> Any:
     Knowing `out` saves autodiff's second pass for the maximum. A weight of zero keeps its
     one-sided derivative, exp(lₖ - out).
     """
-    params, weights, points = primals
+    params, weights, points, _ = primals
     out = log_mix(terms, cost, *primals)
     used = weights > 0
     scale = jnp.where(used, weights, 1)
-    d_params, d_weights, d_points = jax.tree.map(_known, tangents)
+    d_params, d_weights, d_points = jax.tree.map(_nonzero, tangents[:3])
     d_params = jax.tree.map(lambda d: jnp.where(used, d.T, 0).T, d_params)
     offsets, d_offsets = jnp.log(scale), None if d_weights is None else d_weights / scale
     fixed_params, fixed_points = jax.tree.map(lambda _: None, (params, points))
@@ -113,7 +120,7 @@ def _log_mix_jvp(terms: Terms, cost: int, primals: Any, tangents: Any) -> Any:
 log_mix.defjvp(_log_mix_jvp, symbolic_zeros=True)
 
 
-def _known(tangent: Any) -> Any:
+def _nonzero(tangent: Any) -> Any:
     return None if isinstance(tangent, jax.custom_derivatives.SymbolicZero) else tangent
 
 

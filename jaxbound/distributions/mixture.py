@@ -11,10 +11,11 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
-from jaxbound.core.gradients import spoil
+from jaxbound.core.gradients import graft, spoil
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions import members, supports
 from jaxbound.distributions.batch import Batch, common_shape, map_members
+from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
 from jaxbound.distributions.kernels import tuning
@@ -236,40 +237,52 @@ def _on_laws(function: Callable[..., Any], mixture: Mixture, *args: Any) -> Any:
 
 
 def _over_points(
-    function: Callable[[Law, jax.Array], jax.Array], batch: Batch, x: jax.Array
+    function: Callable[..., jax.Array], batch: Batch, x: jax.Array, *values: jax.Array
 ) -> Any:
-    """`function(law, points)` for each law, at the points of `x` that broadcast against it."""
+    """`function(law, points, *values)` for each law, at the points that broadcast against it.
+
+    Each of `values` has the shape of the result.
+    """
     event_shape = batch.law.traits.event_shape
     shape = common_shape(value=x.shape[: x.ndim - len(event_shape)], mixture=batch.shape)
     sizes = (1,) * (len(shape) - len(batch.shape)) + batch.shape
     own = [axis for axis, size in enumerate(sizes) if size != 1]
     batch = batch.reshape(tuple(sizes[axis] for axis in own))
-    x = jnp.moveaxis(jnp.broadcast_to(x, shape + event_shape), own, range(len(own)))
-    layout = x.shape[: len(shape)]
+    rows = [
+        jnp.moveaxis(a, own, range(len(own)))
+        for a in (jnp.broadcast_to(x, shape + event_shape), *values)
+    ]
+    layout = rows[0].shape[: len(shape)]
     count = math.prod(layout[len(own) :])
     if math.prod(shape) == 0:
         return jnp.zeros(shape)
 
-    def member(law: Law, x: jax.Array) -> jax.Array:
-        return spoil(function(law, x), ~law.valid(), law) + jnp.where(
-            all_of_row(x == x), 0, jnp.nan
-        )
+    def member(law: Law, x: jax.Array, *values: jax.Array) -> jax.Array:
+        missing = jnp.where(all_of_row(x == x), 0, jnp.nan)
+        return spoil(function(law, x, *values), ~law.valid(), law) + missing
 
     cost = count * max(leaf.size for leaf in jax.tree.leaves(batch.law)) // math.prod(batch.shape)
-    x = x.reshape(*batch.shape, count, *event_shape)
-    out = map_members(member, [batch], x, group=tuning().block // cost)
+    rows = [a.reshape(*batch.shape, count, *a.shape[len(shape) :]) for a in rows]
+    out = map_members(member, [batch], *rows, group=tuning().block // cost)
     return jnp.moveaxis(out.reshape(layout), range(len(own)), own)
 
 
 @jax.jit
 def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
-    def log_prob(law: Law, x: jax.Array) -> jax.Array:
-        *others, out = (law.log_density(x, kind) for kind in sorted(law.traits.kinds))
+    def log_prob(law: Law, x: jax.Array, *known: jax.Array) -> jax.Array:
+        one_stack = isinstance(law, Blend) and len(law.stacks) == len(law.traits.kinds) == 1
+        known = known if one_stack else ()
+        *others, out = (law.log_density(x, kind, *known) for kind in sorted(law.traits.kinds))
         for other in others:
             out = jnp.where(out > -jnp.inf, out, other)
         return jnp.where(out <= VANISHING, -jnp.inf, out)
 
-    return _on_laws(functools.partial(_over_points, log_prob), mixture, value)
+    run = functools.partial(_on_laws, functools.partial(_over_points, log_prob))
+    if mixture.event_shape == ():
+        return run(mixture, value)
+    # The backward pass would find the value again, since XLA shares no work between branches.
+    known = jax.lax.stop_gradient(run(*jax.lax.stop_gradient((mixture, value))))
+    return graft(known, run(mixture, value, known))
 
 
 @jax.jit

@@ -268,3 +268,11 @@ def test_strict_promotion_settings_change_nothing():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         value, slope = jax.value_and_grad(distance)(jnp.array([-2.0, 2.0]))
     assert (value, slope[0]) == approx((0.254806, -0.0934), abs=1e-4)
+
+
+def test_hessian_of_a_multivariate_mixture():
+    loc = np.random.default_rng(0).normal(size=(20, 2))
+    found = jax.hessian(jb.Mixture(D.Normal(loc, 1.0).to_event(1)).log_prob)(jnp.ones(2))
+    shares = special.softmax(-((loc - 1) ** 2).sum(1) / 2)
+    expected = np.cov(loc.T, aweights=shares, bias=True) - np.eye(2)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
