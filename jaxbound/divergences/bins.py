@@ -14,17 +14,28 @@ from jaxbound.distributions.law import Law
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.problem import Problem
 
+# The log CDF of the standard member, for location-scale families that are symmetric about zero.
+_LOG_CDFS: dict[str, Any] = {
+    "Normal": log_ndtr,
+    "Logistic": jax.nn.log_sigmoid,
+    "Laplace": lambda z: jnp.where(
+        z < 0, z - jnp.log(2), jnp.log1p(-jnp.exp(-jnp.where(z < 0, 0, z)) / 2)
+    ),
+    "Cauchy": lambda z: jnp.log(jnp.arctan2(1, -z) / jnp.pi),
+}
+
 
 def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
     """For the bins between `edges`, closed on the left and open-ended; and whether it converged.
 
-    Normals and their mixtures are exact however far away they lie. Any other law is integrated,
-    which needs no CDF and is differentiable in every parameter, down to masses of 1e-300.
+    Normal, logistic, Laplace and Cauchy laws and their mixtures come from the CDF, however far away
+    they lie. Any other law is integrated, which needs no CDF and is differentiable in every
+    parameter, down to masses of 1e-300.
     """
-    if _is_normal(law):
-        return _normal(law, edges), jnp.array(True)
-    if isinstance(law, Blend) and all(map(_is_normal, law.stacks)):
-        logs = [jax.vmap(_normal, (0, None))(stack, edges) for stack in law.stacks]
+    if _is_symmetric(law):
+        return _symmetric(law, edges), jnp.array(True)
+    if isinstance(law, Blend) and all(map(_is_symmetric, law.stacks)):
+        logs = [jax.vmap(_symmetric, (0, None))(stack, edges) for stack in law.stacks]
         tables: list[Law] = [Table.from_logits(rows) for rows in logs]
         mixed: Any = Blend.of(tables, list(law.sizes), law.weights, dtype).simplified()
         return mixed.log_probs, jnp.array(True)
@@ -43,13 +54,14 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
     return jnp.log(sums.values + 1e-300), converged
 
 
-def _is_normal(law: Law) -> bool:
-    return isinstance(law, Family) and builtin_name(law.dist) == "Normal"
+def _is_symmetric(law: Law) -> bool:
+    return isinstance(law, Family) and builtin_name(law.dist) in _LOG_CDFS
 
 
-def _normal(law: Any, edges: jax.Array) -> jax.Array:
+def _symmetric(law: Any, edges: jax.Array) -> jax.Array:
     z = (edges - law.dist.loc) / law.dist.scale
-    below, above = log_ndtr(z), log_ndtr(-z)
+    log_cdf = _LOG_CDFS[builtin_name(law.dist)]
+    below, above = log_cdf(z), log_cdf(-z)
     # Subtract in whichever tail the bin lies, where both terms are small and keep their digits.
     right = z[:-1] + z[1:] > 0
     larger, smaller = (
