@@ -1,6 +1,5 @@
 """Conjugate Bayesian linear regression, the learner of the paper's experiments."""
 
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +11,7 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from jaxbound.core import FINITE, POSITIVE, Status, as_floats, is_concrete, poison
-from jaxbound.core.staging import in_float64
+from jaxbound.core.staging import in_float64, unfused
 from jaxbound.epistemic import columns
 
 
@@ -88,7 +87,7 @@ class NormalInverseGamma(dist.Distribution):
             raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")
         status = FINITE.check("x", x, Status.INVALID_DATA)
         status |= FINITE.check("y", y, Status.INVALID_DATA)
-        loc, scale_tril, squares = poison(_update(self.loc, self.scale_tril, x, y), status)
+        loc, scale_tril, squares = _update(self.loc, self.scale_tril, x, y, status)
         return NormalInverseGamma(
             loc,
             concentration=self.concentration + learn_variance * len(y) / 2,
@@ -116,20 +115,30 @@ class NormalInverseGamma(dist.Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
         """The log density of (β, log σ²)."""
-        gap, log_variance, size = value[..., :-1] - self.loc, value[..., -1], len(self.loc)
-        whiten = solve_triangular(self.scale_tril, jnp.eye(size), lower=True)
-        squares = (_matmul(gap, whiten.T) ** 2).sum(-1)
-        a, b = self.concentration, self.rate
-        constant = a * jnp.log(b) - gammaln(a) - size / 2 * np.log(2 * np.pi)
-        constant -= jnp.log(jnp.diag(self.scale_tril)).sum()
-        return constant - (a + size / 2) * log_variance - (b + squares / 2) * jnp.exp(-log_variance)
-
-
-_matmul = functools.partial(jnp.matmul, precision="highest")
+        return _log_prob(value, self.loc, self.scale_tril, self.concentration, self.rate)
 
 
 @jax.jit
-def _update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -> Any:
+def _log_prob(*args: Any) -> jax.Array:
+    """In float64, since terms that grow with the number of rows cancel."""
+
+    def log_prob(value: Any, loc: Any, scale_tril: Any, a: Any, b: Any) -> jax.Array:
+        gap, log_variance, size = value[..., :-1] - loc, value[..., -1], len(loc)
+        whiten = solve_triangular(scale_tril, jnp.eye(size), lower=True)
+        squares = (_matmul(gap, whiten.T) ** 2).sum(-1)
+        constant = a * jnp.log(b) - gammaln(a) - size / 2 * np.log(2 * np.pi)
+        constant -= jnp.log(jnp.diag(scale_tril)).sum()
+        return constant - (a + size / 2) * log_variance - (b + squares / 2) * jnp.exp(-log_variance)
+
+    return in_float64(log_prob, *args)
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    return unfused(jnp.matmul(a, b, precision="highest"))
+
+
+@jax.jit
+def _update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array, status: Any) -> Any:
     """The new mean, the new Cholesky factor of V, and the penalised sum of squared residuals."""
 
     def update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -> Any:
@@ -141,4 +150,4 @@ def _update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -
         squares = ((rest - design @ step) ** 2).sum() + step @ step
         return loc + scale_tril @ step, scale_tril @ root, squares
 
-    return in_float64(update, loc, scale_tril, x, y)
+    return poison(in_float64(update, loc, scale_tril, x, y), status)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
+from jaxbound.core.staging import unfused
+
 dot = partial(jnp.dot, precision="highest")
 
 _ROUGH_STEPS, _MOST_STEPS = 7, 60
@@ -66,6 +68,7 @@ def _logits(x: jax.Array, beta: jax.Array) -> jax.Array:
 
 def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
     """Σ residual · (x, 1). On a CPU, XLA's fused sum is three times as fast as its `dot`."""
+    residuals = unfused(residuals)  # Their cotangent is a narrow product with `x`.
     return jnp.append(jnp.sum(residuals[:, None] * x, axis=0), jnp.sum(residuals))
 
 

@@ -197,3 +197,9 @@ def test_everything_lowers_for_a_gpu():
 
     exported = jax.export.export(jax.jit(everything), platforms=["cuda"])(np.eye(3), 0.0, KEY)
     assert exported.platforms == ("cuda",)
+
+
+def test_the_learner_keeps_its_density_after_ten_million_rows():
+    learner = jb.NormalInverseGamma(np.zeros(1), 1.0, 5e6, 5e6)
+    exact = stats.invgamma.logpdf(1, 5e6, scale=5e6) + stats.norm.logpdf(0)
+    assert learner.log_prob(np.zeros(2)) == pytest.approx(exact, abs=1e-4)
