@@ -77,15 +77,17 @@ def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decompo
     if not d.has_best:
         raise ValueError("A bound on C needs C apart from B: call decompose with best=.")
     value = as_floats("convergence", getattr(convergence, "value", convergence))
-    status = d.status | getattr(convergence, "status", 0)
-    status |= UNIT.check("convergence", value, Status.INVALID_SETTING)
+    fault = UNIT.check("convergence", value, Status.INVALID_SETTING)
+    statuses = d.status, getattr(convergence, "status", 0), fault
     if value.shape != d.convergence.shape:
         raise ValueError(f"convergence must have shape {d.convergence.shape}, not {value.shape}.")
-    error = jnp.maximum(d.stderr.convergence, getattr(convergence, "stderr", 0))
-    return dataclasses.replace(
-        d,
-        convergence=poison(jnp.maximum(value, d.convergence), status),
-        stderr=d.stderr._replace(convergence=error),
-        status=status,
-        bayesian=True,
-    )
+    errors = d.stderr.convergence, getattr(convergence, "stderr", 0)
+    value, error, status = _greater((value, d.convergence), errors, statuses)
+    stderr = d.stderr._replace(convergence=error)
+    return dataclasses.replace(d, convergence=value, stderr=stderr, status=status, bayesian=True)
+
+
+@jax.jit
+def _greater(values: Any, errors: Any, statuses: Any) -> tuple[jax.Array, ...]:
+    status = statuses[0] | statuses[1] | statuses[2]
+    return poison(jnp.maximum(*values), status), jnp.maximum(*errors), status

@@ -51,7 +51,7 @@ def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], n
     name = describe(name, column)
     if hasattr(column, "columns"):
         raise ValueError(f"{name} must be one column, but is a table of {list(column.columns)}.")
-    rows = column.tolist() if hasattr(column, "tolist") else plain(column)
+    rows, places = _compressed(column)
     try:
         distinct = set(rows)
     except TypeError as error:
@@ -68,7 +68,20 @@ def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], n
         raise ValueError(f"categories must be distinct, but got {labels}.")
     if strays := distinct - index.keys():
         raise ValueError(f"{name} holds {min(strays, key=repr)!r}, which is not in categories.")
-    return labels, np.fromiter(map(index.__getitem__, rows), np.int64, len(rows))
+    return labels, np.fromiter(map(index.__getitem__, rows), np.int64, len(rows))[places]
+
+
+def _compressed(column: Any) -> tuple[Any, Any]:
+    """Python objects, and where each row is among them. Close integers are listed only once."""
+    if isinstance(getattr(column, "dtype", None), np.dtype) and not np.ma.isMA(column):
+        array = np.asarray(column)
+        if array.dtype.kind == "i" and array.ndim == 1 and array.size:
+            low = int(array.min())
+            if int(array.max()) - low <= 4 * array.size:
+                offsets = np.subtract(array, low, dtype=np.int64)
+                present = np.bincount(offsets) > 0
+                return (np.flatnonzero(present) + low).tolist(), (present.cumsum() - 1)[offsets]
+    return column.tolist() if hasattr(column, "tolist") else plain(column), slice(None)
 
 
 def require_rows(**columns: np.ndarray) -> None:

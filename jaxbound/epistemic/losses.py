@@ -124,18 +124,10 @@ def loss_margins(
             )
         least = as_floats("min_probability", min_probability, ndim=0)
         status = status | UNIT.check("min_probability", least, Status.INVALID_SETTING)
-    finite, points = least is not None, math.prod(d.tasks.barycenter.batch_shape)
-    least = least if finite else jnp.zeros(())
-    square = m**2 if points == 1 or method == "published" else jnp.minimum(points * m**2, m)
-    chi_squared = 2 * square / jnp.where(least > 0, least, 1) + jnp.where(least > 0, 0, jnp.inf)
-    kl = chi_squared if method == "published" else jnp.log1p(chi_squared)
+    points = math.prod(d.tasks.barycenter.batch_shape)
     return LossMargins(
-        tv=m,
-        l1=2 * m,
-        squared_hellinger=m,
-        hellinger=safe_sqrt(m),
-        kl=poison(kl, status),
-        aleatoric=_entropies(d.tasks) if finite else None,
+        **_converted(m, least, status, points, method == "published"),
+        aleatoric=None if least is None else _entropies(d.tasks.unlabelled()),
         delta=delta,
         decomposition=d,
         status=status,
@@ -144,6 +136,16 @@ def loss_margins(
     )
 
 
+@jax.jit(static_argnums=(3, 4))
+def _converted(m: jax.Array, least: Any, status: Any, points: int, published: bool) -> Any:
+    least = jnp.zeros(()) if least is None else least
+    square = m**2 if points == 1 or published else jnp.minimum(points * m**2, m)
+    chi_squared = 2 * square / jnp.where(least > 0, least, 1) + jnp.where(least > 0, 0, jnp.inf)
+    kl = poison(chi_squared if published else jnp.log1p(chi_squared), status)
+    return {"tv": m, "l1": 2 * m, "squared_hellinger": m, "hellinger": safe_sqrt(m), "kl": kl}
+
+
+@jax.jit
 def _entropies(tasks: Tasks) -> jax.Array:
     if tasks.barycenter.mapped_axes:
         return jax.vmap(_entropies)(tasks)

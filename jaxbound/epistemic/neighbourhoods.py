@@ -120,8 +120,7 @@ class Neighbourhood(Result):
             usable = OPEN_UNIT.holds(level)
             found = d.margin(jnp.where(usable, level, 0.5), method, confidence=confidence)
             value = jnp.where(usable, found, 1.0)
-        bad = ~jnp.asarray((FINITE if tail else OPEN_UNIT).holds(at))
-        return poison(spoil(value, bad, (d.errors, d.convergence, self.epsilon)), self.status)
+        return _spoiled(value, at, (d.errors, d.convergence, self.epsilon), self.status, tail)
 
     def _published(self) -> tuple[jax.Array, jax.Array]:
         """B + C + D, and the paper's bound on the target's variability."""
@@ -144,6 +143,11 @@ class Neighbourhood(Result):
             rows.append((label, self.margin(delta), report.verdict(self.margin(delta), standing)))
         notes = [f"Status: {self.message}.", _ASSUMPTIONS[self.model], *report.scope(d)]
         return table(title, rows, notes)
+
+
+@jax.jit(static_argnums=4)
+def _spoiled(value: jax.Array, at: jax.Array, inputs: Any, status: Any, tail: bool) -> jax.Array:
+    return poison(spoil(value, ~(FINITE if tail else OPEN_UNIT).holds(at), inputs), status)
 
 
 def neighbourhood(
@@ -183,14 +187,20 @@ def neighbourhood(
         "shift": (shift, _SIGNED_UNIT),
     }
     values: dict[str, Any] = {"beta": None, "shift": None}
-    status = d.status
+    status = 0
     for name, (value, rule) in given.items():
         if value is not None or name == "epsilon":
             value = as_floats(name, value, ndim=0)
             status = status | rule.check(name, value, Status.INVALID_SETTING)
-            values[name] = jnp.broadcast_to(value, status.shape)
+            values[name] = value
+    values, status = _broadcast(values, d.status, status)
     model = choose("model", model, _METHODS)
     return Neighbourhood(d, **values, status=status, model=model, nested=bool(nested))
+
+
+@jax.jit
+def _broadcast(values: dict[str, Any], status: jax.Array, faults: Any) -> Any:
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, status.shape), values), status | faults
 
 
 def least_epsilon(
@@ -221,14 +231,21 @@ def _least_epsilon(boxes: list[Box], key: jax.Array, model: str, dtype: str) -> 
         old, new = map(cells.task_weights, batches)
         masses = cells.masses(jax.lax.stop_gradient(batches), key, 2**12).astype(dtype)
 
+        # With the tasks last, the sum over a few cells is vectorised across them.
+        by_cell = masses[: len(old)].T
+
+        def distances(row: jax.Array) -> jax.Array:
+            return jnp.where(old > 0, jnp.abs(by_cell - row[:, None]).sum(0) / 2, 2)
+
         def nearest(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-            gaps = jnp.where(old > 0, cells.distances_to(row, masses[: len(old)]), 2)
+            gaps = distances(row)
             return gaps.min(), jnp.argmax(gaps <= jnp.maximum(gaps.min(), _SAME))
 
         if model == "task":
-            gaps, partners = jax.lax.map(nearest, masses[len(old) :])
+            gaps = jax.lax.map(lambda row: distances(row).min(), masses[len(old) :])
             rows = jnp.argsort(jnp.where(new > 0, -gaps, 1))[: cells.CANDIDATES]
-            exact = cells.between(batches, [partners[rows], rows], key, dtype)
+            partners = jax.lax.map(nearest, masses[len(old) + rows])[1]
+            exact = cells.between(batches, [partners, rows], key, dtype)
             radius = jnp.where(new[rows] > 0, exact, 0).max()
         else:
             gaps, partners = jax.lax.map(nearest, masses)

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import OPEN_UNIT, Status, as_floats, poison, result, table
-from jaxbound.core.staging import in_float64
+from jaxbound.core.staging import in_float64, largest
 from jaxbound.epistemic import margins
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.spread import key_or_fixed
 from jaxbound.epistemic.tasks import Tasks, require_tasks
+
+_MOST_INVERTED = 1000  # Rows, so that a mass of 2⁻ⁿ is still a float64.
 
 
 @result
@@ -70,19 +72,19 @@ def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
     rows = [counts.sum(1).astype(float) for counts, _ in counted]
     centres = [w @ (counts / n[:, None]) for (counts, w), n in zip(counted, rows, strict=True)]
     # D is simulated with both sides equal to their average, and the rest around the last side.
-    truths, sizes = [sum(centres) / len(centres)] * len(counted) + centres[-1:], rows + rows[-1:]
-    truth = jnp.concatenate([jnp.tile(p, (len(n), 1)) for p, n in zip(truths, sizes, strict=True)])
-    size = jnp.concatenate(sizes)
-    shape = (min(max(2**17 // truth.size, 2), 256), *truth.shape)
-    # Versions of JAX disagree on what `multinomial` means by `shape`, so broadcast here.
-    repeated = jnp.broadcast_to(size, shape[:-1]), jnp.broadcast_to(truth, shape)
-    drawn = jax.random.multinomial(key, *repeated) / size[:, None]
+    cases: list[Any] = [(sum(centres) / len(centres), n) for n in rows]
+    cases.append((centres[-1], rows[-1]))
+    repeats = min(max(2**17 // sum(len(p) * len(n) for p, n in cases), 2), 256)
+    cases = cases if len(sides) == 2 else cases[-1:]
+    truth = jnp.concatenate([jnp.tile(p, (len(n), 1)) for p, n in cases])
+    size = jnp.concatenate([n for _, n in cases])
+    drawn = _multinomial(key, jnp.tile(size, (repeats, 1)), truth) / size[:, None]
     weights = counted[-1][1] / counted[-1][1].sum()
 
     def statistics(histograms: jax.Array) -> NoiseFloor:
         gaps, own = jnp.split(histograms - truth, [len(size) - len(weights)])
         signed = jnp.concatenate([w * sign for (_, w), sign in zip(counted, (1, -1), strict=False)])
-        shift = jnp.abs(signed @ gaps).sum() / 2 * (len(sides) - 1)
+        shift = jnp.abs(signed @ gaps).sum() / 2 if len(sides) == 2 else jnp.zeros(())
         own *= sides[-1] is not None
         errors, deviations = (jnp.abs(a).sum(1) / 2 for a in (own, own - weights @ own))
         quantile = margins.quantile(errors, weights, jnp.zeros(()), delta)
@@ -90,3 +92,39 @@ def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
         return NoiseFloor(shift, weights @ deviations**2, weights @ errors, quantile, cvar)
 
     return jax.tree.map(jnp.mean, jax.vmap(statistics)(drawn))
+
+
+def _multinomial(key: jax.Array, rows: jax.Array, probs: jax.Array) -> jax.Array:
+    """Counts, repeats × tasks × bins. For few rows, inversion is far faster than JAX's sampler."""
+    shape = (*rows.shape, probs.shape[1])
+
+    def one_bin(left: jax.Array, given: Any) -> tuple[jax.Array, jax.Array]:
+        count = _inverse_binomial(left, *given)
+        return left - count, count
+
+    def by_inversion() -> jax.Array:
+        rest = jax.lax.cumsum(probs, 1, reverse=True)
+        shares = jnp.where(rest > 0, probs / rest, 0).clip(0, 1)
+        uniforms = jax.random.uniform(key, (shape[-1], *rows.shape))
+        return jnp.moveaxis(jax.lax.scan(one_bin, rows, (shares.T, uniforms))[1], 0, -1)
+
+    def by_rejection() -> jax.Array:
+        # Versions of JAX disagree on what `multinomial` means by `shape`, so broadcast here.
+        return jax.random.multinomial(key, rows, jnp.broadcast_to(probs, shape))
+
+    return jax.lax.cond(largest(rows.max() > _MOST_INVERTED), by_rejection, by_inversion)
+
+
+def _inverse_binomial(n: jax.Array, p: jax.Array, u: jax.Array) -> jax.Array:
+    """A binomial draw from a uniform `u`, by counting the rarer outcome up from zero."""
+    rarer = jnp.minimum(p, 1 - p)
+    odds, first = rarer / (1 - rarer), jnp.exp(n * jnp.log1p(-rarer))
+
+    def step(state: Any) -> Any:
+        k, count, mass, u = state
+        mass *= odds * (n - k) / (k + 1)
+        return k + 1, count + ((u > 0) & (k < n)), mass, u - mass
+
+    start = 0.0, jnp.zeros_like(n), first, u - first
+    count = jax.lax.while_loop(lambda s: ((s[3] > 0) & (s[0] < n)).any(), step, start)[1]
+    return jnp.where(p > 0.5, n - count, count)

@@ -97,7 +97,12 @@ def beta(source: Tasks, target: Tasks) -> jax.Array:
     If every target task is also a source task, none has more than β times its source weight.
     """
     source, target = require_tasks("source", source), require_tasks("target", target)
-    return (1 - boundedness(target).first_order) / boundedness(source).first_order
+    return _beta(box(source.barycenter), box(target.barycenter))
+
+
+@jax.jit
+def _beta(source: Box, target: Box) -> jax.Array:
+    return (1 - _boundedness(target).first_order) / _boundedness(source).first_order
 
 
 def key_or_fixed(key: Any) -> jax.Array:

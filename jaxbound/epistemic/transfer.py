@@ -121,20 +121,16 @@ def transfer_curve(
     steps = []
     for predictor in predictors:
         d = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
-        distances = d.errors, d.predictor_to_source, d.bias + d.convergence + d.shift
+        distances = d.errors, d.predictor_to_source, [d.bias, d.convergence, d.shift]
         steps.append((*distances, d.stderr.errors, d.stderr.predictor_to_source, d.status))
-    *stacked, statuses = map(jnp.stack, zip(*steps, strict=True))
-    status = status | merge(statuses)
-    found = poison(
-        _curve(stacked, target.weights, confidence, jnp.array(target.population)), status
-    )
+    found, status = _curve(steps, status, target.weights, confidence, target.population)
     return TransferCurve(**found, status=status, labels=labels)
 
 
 @jax.jit
-def _curve(*args: Any) -> dict[str, jax.Array]:
+def _curve(steps: list[Any], status: Any, *args: Any) -> tuple[dict[str, jax.Array], jax.Array]:
     def curve(steps: Any, weights: jax.Array, confidence: jax.Array, population: Any) -> Any:
-        errors, to_source, bound, numerical, source_error = steps
+        errors, to_source, terms, numerical, source_error = steps
         weights = weights / weights.sum()
         error, numerical = errors @ weights, numerical @ weights
         centred, share = jax.lax.stop_gradient(
@@ -160,9 +156,11 @@ def _curve(*args: Any) -> dict[str, jax.Array]:
             "error": error,
             "stderr": jax.lax.stop_gradient(jnp.sqrt(sampling + numerical**2)),
             "to_source": to_source,
-            "looseness": bound - error,
+            "looseness": sum(terms) - error,
             "negative": negative,
             "onset": jnp.where(negative.any(), negative.argmax(), -1),
         }
 
-    return in_float64(curve, *args)
+    *stacked, statuses = jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
+    status = status | merge(statuses)
+    return poison(in_float64(curve, stacked, *args), status), status

@@ -22,7 +22,11 @@ def importance_weighted(losses: Any, weights: Any, *, tau: Any = jnp.inf) -> jax
         weights: Shape (n,).
         tau: The weights are truncated here.
     """
-    losses, weights = aligned(losses=losses, weights=weights)
+    return _weighted(*aligned(losses=losses, weights=weights), tau)
+
+
+@jax.jit
+def _weighted(losses: jax.Array, weights: jax.Array, tau: Any) -> jax.Array:
     return jnp.mean(jnp.minimum(weights, tau) * losses)
 
 
@@ -34,9 +38,12 @@ def self_normalized(losses: Any, weights: Any, *, tau: Any = jnp.inf) -> jax.Arr
         weights: Shape (n,).
         tau: The weights are truncated here.
     """
-    losses, weights = aligned(losses=losses, weights=weights)
-    truncated = jnp.minimum(weights, tau)
-    return jnp.mean(truncated * losses) / jnp.mean(truncated)
+    return _normalized(*aligned(losses=losses, weights=weights), tau)
+
+
+@jax.jit
+def _normalized(losses: jax.Array, weights: jax.Array, tau: Any) -> jax.Array:
+    return _weighted(losses, weights, tau) / jnp.mean(jnp.minimum(weights, tau))
 
 
 def augmented(
@@ -58,9 +65,14 @@ def augmented(
         target_predictions: m̂ on the target rows, shape (M,).
         tau: The weights are truncated here.
     """
-    losses, predicted = aligned(losses=losses, source_predictions=source_predictions)
-    (on_target,) = aligned(target_predictions=target_predictions)
-    return jnp.mean(on_target) + importance_weighted(losses - predicted, weights, tau=tau)
+    source = aligned(losses=losses, weights=weights, source_predictions=source_predictions)
+    return _augmented(Rows(*source, *aligned(target_predictions=target_predictions)), tau)
+
+
+@jax.jit
+def _augmented(rows: Rows, tau: Any) -> jax.Array:
+    residuals = rows.losses - rows.source_predictions
+    return jnp.mean(rows.target_predictions) + _weighted(residuals, rows.weights, tau)
 
 
 def estimate_from(rows: Rows, tau: Any) -> jax.Array:
@@ -120,9 +132,12 @@ def error_terms(estimate: Any, population: Population, *, tau: Any = jnp.inf) ->
         population: The true and the fitted functions on the source population.
         tau: The threshold that the estimate used.
     """
-    given = {name: value for name, value in population._asdict().items() if value is not None}
-    points = Population(**dict(zip(given, aligned(**given), strict=True)))
+    points = Population(*aligned(**population._asdict()))
+    return _error_terms(as_floats("estimate", estimate, ndim=0), points, tau)
 
+
+@jax.jit
+def _error_terms(estimate: jax.Array, points: Population, tau: Any) -> ErrorTerms:
     def expect(values: Any) -> jax.Array:
         return jnp.average(values, weights=points.mass)
 
@@ -135,7 +150,7 @@ def error_terms(estimate: Any, population: Population, *, tau: Any = jnp.inf) ->
     squared_bound = expect((truncated - points.ratio) ** 2) * expect(model_error**2)
     return ErrorTerms(
         risk=risk,
-        fluctuation=as_floats("estimate", estimate, ndim=0) - risk - remainder,
+        fluctuation=estimate - risk - remainder,
         ratio_error=expect((points.weights - points.ratio) * model_error),
         clipping_bias=expect((truncated - points.weights) * model_error),
         product_remainder=remainder,
@@ -159,6 +174,12 @@ def oracle_radius(
         target_n: The number of target rows, M.
         delta: The probability that the bound fails.
     """
+    points = Population(*aligned(**population._asdict()))
+    return _radius(points, tau, as_floats("n", n), as_floats("target_n", target_n), delta)
+
+
+@jax.jit
+def _radius(points: Population, tau: Any, n: Any, target_n: Any, delta: Any) -> jax.Array:
     level = jnp.log(4 / delta)
-    remainder = error_terms(0.0, population, tau=tau).remainder_bound
+    remainder = _error_terms(0.0, points, tau).remainder_bound
     return remainder + jnp.sqrt(level / (2 * target_n)) + tau * jnp.sqrt(2 * level / n)

@@ -89,15 +89,24 @@ class WeightedSource:
         """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
         tau = as_floats("tau", tau, ndim=0)
         status = POSITIVE.check("tau", tau, Status.INVALID_SETTING)
-        kept = poison(jnp.minimum(self.weights, tau), status)
+        kept = _truncated(self.weights, tau, status)
         if self.cells is None:
             return self.tasks.reweighted(self.tasks.weights * kept)
-        shape = self.tasks.counts.shape
-        totals = jax.ops.segment_sum(kept, self.cells, shape[0] * shape[1]).reshape(shape)
-        shares = dist.Categorical(totals / totals.sum(1, keepdims=True), validate_args=False)
+        shares = _shares(kept, self.cells, self.tasks.counts.shape)
         tasks = copy.copy(self.tasks)
-        tasks.barycenter = Mixture(shares, self.tasks.weights)
+        tasks.barycenter = Mixture(dist.Categorical(shares, validate_args=False), tasks.weights)
         return tasks
+
+
+@jax.jit
+def _truncated(weights: jax.Array, tau: jax.Array, status: Any) -> jax.Array:
+    return poison(jnp.minimum(weights, tau), status)
+
+
+@jax.jit(static_argnums=2)
+def _shares(weights: jax.Array, cells: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    totals = jax.ops.segment_sum(weights, cells, shape[0] * shape[1]).reshape(shape)
+    return totals / totals.sum(1, keepdims=True)
 
 
 def _read_weights(weights: Any, count: int, unit: str) -> Any:

@@ -32,6 +32,23 @@ def test_schools_and_their_noise_floor(schools):
     assert jb.noise_floor(finite.tasks(np.eye(3))).cvar == 0
 
 
+@pytest.mark.parametrize("rows", [1, 1000, 1001])  # The sampler changes past 1,000.
+def test_the_noise_floor_against_the_binomial_law(rows):
+    probs, outcomes = np.array([0, 0.7, 0.05, 0.25, 0]), np.arange(rows + 1)[:, None]
+    tasks = finite.tasks(np.tile(probs, (40, 1)))
+    tasks.counts = np.tile(rows * probs, (40, 1))
+    exact = (stats.binom.pmf(outcomes, rows, probs) * abs(outcomes / rows - probs)).sum() / 2
+    assert jb.noise_floor(tasks).mean_error == pytest.approx(exact, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.int64, np.uint8, float, object])
+def test_groups_of_any_type_give_the_same_tasks(kind):
+    groups = np.tile([120, 3, 5, 3], 20) - 120 * (kind == np.int8) * np.tile([0, 1, 1, 1], 20)
+    tasks = jb.Tasks.from_data(np.tile([1, 0, 0, 1], 20), groups.astype(kind), categories=[1, 0])
+    assert tasks.labels == tuple(np.unique(groups))
+    np.testing.assert_array_equal(tasks.counts, [[20, 20], [0, 20], [20, 0]])
+
+
 def test_report(schools):
     text, frame = str(schools), schools.to_frame()
     for words in (

@@ -75,3 +75,9 @@ def test_the_tail_is_flagged_near_the_noise_floor_and_only_there():
     values = rng.normal(rng.normal(size=2000)[groups])
     varied = jb.Tasks.from_data(values, groups, bins=noise.edges)
     assert jb.fit(normal, START, varied, key=KEY, method="cvar").status == 0
+
+
+def test_a_margin_on_a_target_that_training_read_is_no_guarantee():
+    _, source, target = cases.weighted_tasks(0)
+    terms = jb.fit(normal, START, source, target, key=KEY, method="cvar").decomposition
+    assert "no guarantee: training used" in terms.report(methods="quantile")

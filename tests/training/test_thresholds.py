@@ -17,7 +17,7 @@ def test_the_selected_threshold_matches_a_fine_grid_and_beats_both_ends(seed):
     source, tuning, held_out = cases.weighted_tasks(seed, noise=2.0)
     found = jb.select_truncation(normal, START, source, tuning, held_out, key=KEY)
     margins = cases.margins_at([found.tau, *cases.grid_of(source, 60)], source, tuning, held_out)
-    assert found.status == 0
+    assert found.status == 0 and found.fit.decomposition.trained_on
     assert margins[0, 0] == pytest.approx(float(found.tuning_margin), abs=1e-4)
     assert margins[0, 0] < 1.002 * margins[1:, 0].min()
     assert margins[0, 1] < min(margins[1, 1], margins[-1, 1] + 0.01)
