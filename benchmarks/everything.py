@@ -31,7 +31,11 @@ def transformed(job, form):
     def total(*args):
         return sum(leaf.sum() for leaf in jax.tree.leaves(value_of(job.function(*args))))
 
-    return jax.grad(total, allow_int=True) if form == "grad" else job.function, (first, *rest)
+    def gradient(*args):
+        slopes = jax.tree.leaves(jax.grad(total, allow_int=True)(*args))
+        return [slope for slope in slopes if slope.dtype != jax.dtypes.float0]
+
+    return gradient if form == "grad" else job.function, (first, *rest)
 
 
 def host_mib(call):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from scipy.special import expit
 
 import jaxbound as jb
@@ -108,12 +107,8 @@ def histograms(tasks, centre=0.0):
     return found, found.counts / found.counts.sum(1, keepdims=True)
 
 
-def logistic(params):
-    return dist.Logistic(params[0], jnp.exp(params[1]))
-
-
-def bin_masses(loc, scale):
-    return np.diff(expit((EDGES - loc) / scale), prepend=0, append=1)
+def bin_masses(loc, scale, cdf=expit):
+    return np.diff(cdf((EDGES - loc) / scale), prepend=0, append=1)
 
 
 def distance(p, q):

@@ -106,15 +106,23 @@ def from_prior(n):
     return Job(ours, (KEY,), compiled(lambda key: plain(key)["loc"].mean(), KEY), 2 / n**0.5)
 
 
-@case("binned (12 bins)", 1, 200, "laws", "SciPy", costly=True)
-def binned(n):
+def in_bins(n, family, cdf):
     loc, scale = uniform(0, -1, 1, n), uniform(1, 0.5, 2, n)
-    args = (dist.Logistic(loc, scale),)
     return Job(
         lambda p: jb.binned(p, EDGES).logits,
-        args,
-        lambda: np.log(bin_masses(loc[:, None], scale[:, None])),
+        (family(loc, scale),),
+        lambda: np.log(bin_masses(loc[:, None], scale[:, None], cdf)),
     )
+
+
+@case("binned (logistic, 12 bins)", 1, 200, "laws", "SciPy", costly=True)
+def binned_logistic(n):
+    return in_bins(n, dist.Logistic, special.expit)
+
+
+@case("binned (Student-t, 12 bins)", 1, 20, "laws", "SciPy", costly=True)
+def binned_student(n):
+    return in_bins(n, *(functools.partial(f, 4.5) for f in (dist.StudentT, special.stdtr)))
 
 
 @case("decompose (histograms)", *TASKS, "NumPy")

@@ -7,7 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import Trace_ELBO
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 import jaxbound as jb
 from benchmarks.catalogue import risk
@@ -26,7 +26,6 @@ from benchmarks.catalogue.cases import (
     grouped_rows,
     histograms,
     log_mean,
-    logistic,
     monte_carlo,
     uniform,
 )
@@ -35,11 +34,19 @@ TASKS = (8, 200, "tasks")
 START = np.float32([0.8, 0.3])
 
 
-def closest(shares, start=START):
-    """The logistic law that is nearest in TV, by the usual method for a loss with kinks."""
+def logistic(params):
+    return dist.Logistic(params[0], jnp.exp(params[1]))
+
+
+def normal(params):
+    return dist.Normal(params[0], jnp.exp(params[1]))
+
+
+def closest(shares, cdf, start=START):
+    """The law that is nearest in TV, by the usual method for a loss with kinks."""
 
     def loss(params):
-        return distance(bin_masses(params[0], np.exp(params[1])), shares)
+        return distance(bin_masses(params[0], np.exp(params[1]), cdf), shares)
 
     return minimize(loss, np.float64(start), method="Nelder-Mead")
 
@@ -64,13 +71,13 @@ def prepared(n):
     return Job(lambda p, margin: margin(p) - margin.offset, (predictor, margin), baseline)
 
 
-@case("fit, best_approximation (histograms)", *TASKS, "SciPy", costly=True)
+@case("fit, best_approximation (logistic law, histograms)", *TASKS, "SciPy", costly=True)
 def fit(n):
     def ours(tasks, key):
         return jb.best_approximation(logistic, START, tasks, key=key).decomposition.convergence
 
     tasks, table = histograms(n)
-    return Job(ours, (tasks, KEY), lambda: closest(table.mean(0)).fun, 1e-3)
+    return Job(ours, (tasks, KEY), lambda: closest(table.mean(0), expit).fun, 1e-3)
 
 
 @case("MarginELBO (32 draws)", 50, 5000, "rows", "numpyro", costly=True)
@@ -117,15 +124,15 @@ def weighted_source(n):
 @case("select_truncation", 8, 100, "tasks", "SciPy on 32 thresholds", ("eager", "jit"), True)
 def select_truncation(n):
     def ours(source, tuning, held_out, key):
-        found = jb.select_truncation(logistic, START, source, tuning, held_out, key=key)
+        found = jb.select_truncation(normal, START, source, tuning, held_out, key=key)
         return found.tuning_margin
 
     def plain():
         margins, params = [], START
         for tau in np.geomspace(weights.min(), weights.max(), 32):
             centre = np.average(old, 0, np.minimum(weights, tau))
-            params = closest(centre, params).x
-            margins.append(cantelli(bin_masses(params[0], np.exp(params[1])), centre, new))
+            params = closest(centre, ndtr, params).x
+            margins.append(cantelli(bin_masses(params[0], np.exp(params[1]), ndtr), centre, new))
         return min(margins)
 
     (tasks, old), (tuning, new) = histograms(n), histograms(n, 0.4)
