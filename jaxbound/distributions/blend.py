@@ -73,18 +73,19 @@ class Blend(Law):
         )
 
     def log_density(self, x: jax.Array, kind: Any, known: Any = None) -> jax.Array:
-        """One stack of multivariate components can be given its value, as `log_mix` can."""
+        """One stack of components can be given its value, as `log_mix` can."""
 
         def mix(stack: Law, weights: jax.Array) -> jax.Array:
-            near, extend = within_range(stack, weights, x, self.dtype)
+            near, a, b = within_range(stack, weights, x, self.dtype)
             # A value rounded to float32 is exact enough only for terms that are rounded alike.
-            given = known if has_fast_form(stack, len(weights)) else None
+            usable = known is not None and has_fast_form(stack, len(weights))
+            given = (known - a) / b if usable else None
             points = (near, None if isinstance(kind, int) else kind)
 
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
                 return log_mix(terms, cost, params, weights, points, given)
 
-            return extend(with_terms(stack, len(weights), kind, self.dtype, use))
+            return a + b * with_terms(stack, len(weights), kind, self.dtype, use)
 
         if len(self.stacks) == 1:
             return mix(self.stacks[0], self.weights)

@@ -84,25 +84,23 @@ def has_fast_form(stack: Law, size: int) -> bool:
     return _shape_of(stack, size) is not None
 
 
-def within_range(
-    stack: Law, weights: jax.Array, x: jax.Array, dtype: str
-) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    """Scalar points pulled in to where z² fits in float32, and a map that continues the tails.
+def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tuple[Any, Any, Any]:
+    """Scalar points pulled in to where z² fits in float32, and a and b that continue the tails.
 
-    Quadrature goes much further out. By then the mixture's log density is its leading term alone.
+    Quadrature goes much further out. By then the mixture's log density is its leading term alone,
+    which is a + b × its value at the nearer point.
     """
     shape = _shape_of(stack, len(weights)) if x.ndim == 1 and dtype == "float32" else None
     if shape is None:
-        return x, lambda logs: logs
+        return x, 0, 1
     loc, whiten, _, power = jax.lax.stop_gradient(shape)
-    # However narrow one component is, the widest must have reached its tail.
-    reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
+    reach = jnp.minimum(1e17 / whiten.max(), 1e37)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
-        return near, lambda logs: logs * ratio**2
+        return near, 0, ratio**2
     heaviest = shape.power[jnp.argmin(jnp.where(weights > 0, power, jnp.inf))]  # type: ignore[arg-type]
-    return near, lambda logs: logs - 2 * heaviest * jnp.log(ratio)
+    return near, -2 * heaviest * jnp.log(ratio), 1
 
 
 def _shape_of(stack: Law, size: int) -> _Shape | None:

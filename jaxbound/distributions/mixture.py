@@ -278,9 +278,7 @@ def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
         return jnp.where(out <= VANISHING, -jnp.inf, out)
 
     run = functools.partial(_on_laws, functools.partial(_over_points, log_prob))
-    if mixture.event_shape == ():
-        return run(mixture, value)
-    # The backward pass would find the value again, since XLA shares no work between branches.
+    # Otherwise the backward pass would find the value again, and XLA does not always notice.
     known = jax.lax.stop_gradient(run(*jax.lax.stop_gradient((mixture, value))))
     return graft(known, run(mixture, value, known))
 

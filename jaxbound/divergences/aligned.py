@@ -72,7 +72,8 @@ def _components(law: Law) -> tuple[jax.Array, jax.Array, jax.Array] | None:
         leaf = leaf.factors
     name, size = builtin_name(leaf.dist) if isinstance(leaf, Family) else "", len(weights)
     if isinstance(leaf, Family) and name == "Normal":
-        return weights, *(1.0 * a.reshape(size, -1) for a in (leaf.dist.loc, leaf.dist.scale))
+        loc, scale = (1.0 * a.reshape(size, -1) for a in (leaf.dist.loc, leaf.dist.scale))
+        return weights, loc, scale
     if isinstance(leaf, Family) and name == "MultivariateNormal" and not diagonal:
         factor = jnp.tril(1.0 * leaf.dist.scale_tril).reshape(size, *2 * law.traits.event_shape)
         return (

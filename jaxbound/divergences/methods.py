@@ -92,7 +92,7 @@ def points_held(integrand: Integrand, laws: list[Any], options: Options) -> int:
         case "qmc" | "mc":
             return size * (options.budget or 2**15)
         case "sum" | "quadrature":
-            return 2**14 + size * sum(trait.atoms for trait in traits)
+            return 2**14 + size * sum(trait.atoms or 0 for trait in traits)
     return 1
 
 
@@ -119,7 +119,7 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
     return _finish(integrand, laws, way, *found)
 
 
-def strip(laws: list[Law], shared: int = 0) -> list[Law]:
+def strip(laws: list[Law], shared: int = 0) -> list[Any]:
     """Removes the outer bijections that two laws share, which change no divergence.
 
     Those with no parameters are seen here. The outer `shared` ones are known to be equal.

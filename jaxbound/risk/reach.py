@@ -87,7 +87,7 @@ def _in_balls(source_x: jax.Array, target_x: jax.Array, counts: jax.Array) -> ja
         crowded = jnp.where(inside, counts, 0).sum(1, keepdims=True) > 1
         return found | (inside & crowded).any(0), None
 
-    return jax.lax.scan(add, jnp.zeros(len(counts), bool), rows)[0]
+    return jax.lax.scan(add, jnp.zeros(len(counts), bool), jnp.asarray(rows))[0]
 
 
 def unreached_rows(rows: Rows, outside: jax.Array | bool = False) -> jax.Array:
