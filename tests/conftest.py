@@ -1,15 +1,18 @@
-"""Settings for every test."""
+"""Settings for every test, and for the processes that tests start."""
 
 import os
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve XLA's.
+os.environ.setdefault("MPLBACKEND", "agg")
+
+import jax
 from hypothesis import settings
+
+# The tests are mostly compilation, which takes half as long without LLVM's optimiser. XLA's own
+# passes still run. Set the variable to 0 to test the machine code that users get.
+quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
+jax.config.update("jax_disable_most_optimizations", quick)
 
 # Property tests are seeded, and never fail on the time that a compilation takes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-# The tests are mostly compilation, which takes half as long without LLVM's optimiser. XLA's own
-# passes still run. Set the variable to 0 to test the machine code that users get.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve XLA's.
-os.environ.setdefault("MPLBACKEND", "agg")
