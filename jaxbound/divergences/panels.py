@@ -15,6 +15,7 @@ _CUTS = np.linspace(-1, 1, _SEGMENTS + 1)
 _AT_CUTS = legendre.legval(_CUTS, _COEFFICIENTS)
 _AT_CUTS[:, [0, -1]] = np.eye(9)[:, [0, -1]]  # Exactly, so that neighbours agree on the sign.
 _MEANS = np.diff(legendre.legval(_CUTS, legendre.legint(_COEFFICIENTS))) * _SEGMENTS / 2
+_THIRD_AT_ENDS = legendre.legval([-1, 1], legendre.legder(_COEFFICIENTS, 3))
 
 
 def integral(values: jax.Array) -> jax.Array:
@@ -25,6 +26,13 @@ def integral(values: jax.Array) -> jax.Array:
 def roughness(values: jax.Array) -> jax.Array:
     """The size of the last two terms of the series: how far f may be from its interpolant."""
     return sum(jnp.abs((values * row).sum(-1)) for row in _COEFFICIENTS[-2:])  # type: ignore[return-value]
+
+
+def kink_error(values: jax.Array) -> jax.Array:
+    """What `absolute_integral` loses at a root: h⁴ |f‴| / 192, on a segment of length h."""
+    third = jnp.abs(values @ _THIRD_AT_ENDS).max(-1)
+    crosses = (values.min(-1) < 0) & (values.max(-1) > 0)
+    return jnp.where(crosses, third * (2 / _SEGMENTS) ** 4 / 192, 0)
 
 
 def absolute_integral(values: jax.Array) -> jax.Array:

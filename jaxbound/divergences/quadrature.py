@@ -83,6 +83,8 @@ def _refine(problem: Problem, cells: mesh.Cells, most: int, size: int, tolerance
         split = rough & (first + slot + 4 <= most) & (rows[:, 2] - rows[:, 1] > 1e-9)
         accept = real & ~split
         errors = jnp.where(rough, errors, errors / 4)  # A smooth panel's series falls on.
+        if problem.absolute:
+            errors += jnp.where(rough, 0, panels.kink_error(terms))
         if problem.unbounded:
             values, errors = _beyond(cells, rows, terms, masses[0], values, errors)
 
