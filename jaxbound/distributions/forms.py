@@ -94,7 +94,8 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     if shape is None:
         return x, 0, 1
     loc, whiten, _, power = jax.lax.stop_gradient(shape)
-    reach = jnp.minimum(1e17 / whiten.max(), 1e37)
+    # However narrow one component is, the widest must have reached its tail.
+    reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
@@ -148,7 +149,7 @@ def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> 
         z = unfused(jnp.matmul(shape.whiten, gap, precision="highest"))
     if shape.power is not None and shape.power.ndim == 2:
         return shape.peak[:, None] - (shape.power[:, :, None] * jnp.log1p(z * z)).sum(1)
-    return _from_square((z * z).sum(1), shape.peak, shape.power)
+    return _from_square(unfused((z * z).sum(1)), shape.peak, shape.power)
 
 
 @jax.custom_jvp

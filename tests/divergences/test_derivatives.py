@@ -11,8 +11,6 @@ from scipy import stats
 
 import jaxbound as jb
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 AT = np.array([0.7, 1.3, 1.9], "f")
 

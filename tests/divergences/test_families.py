@@ -16,8 +16,6 @@ from scipy import stats
 
 import jaxbound as jb
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 EYE, ONES = np.eye(2, dtype="f"), np.ones(2, "f")
 TRIL = np.array([[1, 0], [0.5, 1]], "f")

@@ -12,8 +12,6 @@ from scipy import stats
 
 import jaxbound as jb
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 
 

@@ -11,8 +11,6 @@ import pytest
 
 import jaxbound as jb
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 CASES = json.loads(pathlib.Path(__file__).with_name("reference.json").read_text())
 KEY = jax.random.key(0)
 
