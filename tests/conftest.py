@@ -4,6 +4,7 @@ import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve XLA's.
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("PJRT_NPROC", "8")  # See "Faults in jaxlib" in docs/architecture.md.
 
 import jax
 from hypothesis import settings
@@ -12,6 +13,8 @@ from hypothesis import settings
 # passes still run. Set the variable to 0 to test the machine code that users get.
 quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
 jax.config.update("jax_disable_most_optimizations", quick)
+if quick and jax.__version_info__ < (0, 11):  # This saves a fifth more. The flag is not stable.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 # Property tests are seeded, and never fail on the time that a compilation takes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
