@@ -1,7 +1,7 @@
 """Checks on users' input: concrete faults raise, and traced faults become a status and NaN."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,10 @@ def is_concrete(*trees: Any) -> bool:
 
 
 class Rule(NamedTuple):
-    """A condition on each entry of an array. `holds` must work on NumPy and JAX arrays alike."""
+    """A range that each entry of an array must lie in, so that its extremes settle the matter.
+
+    `holds` must work on floats, NumPy arrays and JAX arrays alike, and be false for NaN.
+    """
 
     holds: Callable[[Any], Any]
     wording: str
@@ -30,12 +33,18 @@ class Rule(NamedTuple):
         if isinstance(value, jax.core.Tracer):
             return flag(~jnp.all(self.holds(value)), bit)
         value = np.asarray(value)
-        good = self.holds(value)
-        if not np.all(good):
-            index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0])
-            place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
-            raise ValueError(f"{name} must be {self.wording}, but got {value[index]}{place}.")
-        return 0
+        if all(map(self.holds, _extremes(value))):
+            return 0
+        index = tuple(int(i) for i in np.argwhere(~np.asarray(self.holds(value)))[0])
+        place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+        raise ValueError(f"{name} must be {self.wording}, but got {value[index]}{place}.")
+
+
+def _extremes(value: np.ndarray) -> Iterable[Any]:
+    """The least and the greatest entry, or NaN if there is one."""
+    if value.size <= 2:
+        return value.flat
+    return np.minimum.reduce(value, None), np.maximum.reduce(value, None)
 
 
 FINITE = Rule(lambda x: abs(x) < np.inf, "finite and not missing")
@@ -50,6 +59,8 @@ def poison(tree: Any, status: Any) -> Any:
 
     The axes of `status` are the leading axes of each leaf.
     """
+    if isinstance(status, int) and not status & INVALID:
+        return tree
     # A product, since `where(ok, value, nan)` would leave a silent gradient of zero.
     factor = jnp.where(status & INVALID, jnp.nan, 1.0)
 
@@ -72,6 +83,8 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
         array = value.astype(dtype)
     elif isinstance(value, jax.Array) and value.dtype == dtype:
         array = value
+    elif type(value) is float:
+        array = np.asarray(value, dtype)
     elif isinstance(value, list | tuple) and not is_concrete(value):
         array = jnp.asarray(value, dtype)
     else:

@@ -29,6 +29,7 @@ class Status(enum.IntFlag):
     STALLED = enum.auto()
     SKIPPED_STEPS = enum.auto()
     NEAR_NOISE_FLOOR = enum.auto()
+    SHIFT_MISSED = enum.auto()
 
 
 INVALID = sum(bit for name, bit in Status.__members__.items() if name.startswith("INVALID_"))
@@ -43,10 +44,17 @@ _MESSAGES = {
     Status.NOT_CONVERGED: "the estimate did not converge, so its error may exceed the one shown",
     Status.POOR_OVERLAP: "the source covers the target poorly, so few rows carry the estimate",
     Status.SHIFT_VIOLATED: "the target labels contradict covariate shift",
-    Status.RATIO_ERROR_REFUTED: "the weights are visibly further off than ratio_error allows",
+    Status.RATIO_ERROR_REFUTED: (
+        "the weights are not a density ratio within ratio_error, so the interval was widened, "
+        "perhaps not enough; check that they are target over source, with a mean near 1"
+    ),
     Status.STALLED: "training stalled where the gradient vanishes; start closer or use restarts",
     Status.SKIPPED_STEPS: "some steps had a non-finite gradient and were skipped",
     Status.NEAR_NOISE_FLOOR: "the errors are close to what sampling noise alone would give",
+    Status.SHIFT_MISSED: (
+        "the samples differ in spread or dependence in a way that the fitted weights miss, so do "
+        'not use them alone; try model="nonlinear"'
+    ),
 }
 
 

@@ -4,6 +4,7 @@ numpyro flattens only the fields that a class declares, so a user's subclass los
 and an array count in a Multinomial is not hashable. A `Box` holds every attribute instead.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpyro.distributions.util import lazy_property
 from jaxbound.core import result, static
 
 _BOXED = (Distribution, Transform, constraints.Constraint)
-_ARRAYS = (jax.Array, np.ndarray, np.generic, float)
+_ARRAYS = (float, np.ndarray, np.generic, jax.Array)
 
 
 @result
@@ -55,15 +56,17 @@ def box(value: Any) -> Any:
 
 def unbox(value: Any) -> Any:
     """The inverse of `box`. numpyro's own validation is off in what it returns."""
+    if isinstance(value, (*_ARRAYS, Sealed)):
+        return value
     if isinstance(value, _Constant):
         return value.value
     if isinstance(value, Box):
         opened: Any = object.__new__(value.cls)
-        vars(opened).update(value.settings, **unbox(value.fields))
+        vars(opened).update(value.settings, **{k: unbox(v) for k, v in value.fields.items()})
         if isinstance(opened, Distribution):
             opened._validate_args = False
         return opened
-    if isinstance(value, Sealed) or jax.tree_util.all_leaves([value]):
+    if jax.tree_util.all_leaves([value]):
         return value
     return jax.tree.map(unbox, value, is_leaf=lambda node: node is not value)
 
@@ -77,26 +80,29 @@ def box_distribution(name: str, value: Any) -> Box:
 
 def _take_apart(value: Any) -> Box:
     cls = type(value)
-    parameters = getattr(cls, "arg_constraints", ())
+    parameters, ignored = getattr(cls, "arg_constraints", ()), _ignored(cls)
     settings, fields = [], {}
-    for name, item in sorted(vars(value).items()):
-        if isinstance(item, _ARRAYS) and not _is_cache(cls, name):
-            fields[name] = item
-        elif name == "_validate_args" or isinstance(item, weakref.ref) or _is_cache(cls, name):
+    for name, item in vars(value).items():
+        if name in ignored:
             continue
-        elif name in ("_batch_shape", "_event_shape"):
+        if name in ("_batch_shape", "_event_shape"):
             settings.append((name, tuple(item)))
-        elif isinstance(item, int) and _is_parameter(value, name, parameters):
+        elif isinstance(item, _ARRAYS) or (
+            isinstance(item, int) and _is_parameter(value, name, parameters)
+        ):
             fields[name] = item
         elif isinstance(item, list) and name in parameters:
             fields[name] = jax.numpy.asarray(item)
-        else:
+        elif not isinstance(item, weakref.ref):
             fields[name] = box(item)
-    return Box(cls, tuple(settings), fields)
+    return Box(cls, tuple(sorted(settings)), fields)
 
 
-def _is_cache(cls: type, name: str) -> bool:
-    return isinstance(getattr(cls, name, None), lazy_property)
+@functools.lru_cache(maxsize=1024)
+def _ignored(cls: type) -> frozenset[str]:
+    """The attributes that only cache a value or switch on validation."""
+    caches = (name for name in dir(cls) if isinstance(getattr(cls, name, None), lazy_property))
+    return frozenset([*caches, "_validate_args"])
 
 
 def _is_parameter(owner: Any, name: str, parameters: Any) -> bool:
