@@ -12,6 +12,7 @@ from jaxbound.risk.inputs import Rows
 _BINS = 2048
 _BALLS, _BALLS_AT_ONCE = 256, 16
 _MOST_ROTATED = 256  # Columns. Finding principal axes costs their cube.
+_THIN = 0.01  # An axis with less spread than this, in standardised columns, may be only rounding.
 
 
 def outside_support(
@@ -66,9 +67,13 @@ def _whitened(source_x: jax.Array, target_x: jax.Array) -> tuple[jax.Array, jax.
     centre, spread = source_x.mean(0), jnp.maximum(source_x.std(0), target_x.std(0))
     source, target = ((x - centre) / jnp.where(spread > 0, spread, 1) for x in (source_x, target_x))
     variances, axes = jnp.linalg.eigh(dot(source.T, source) / len(source))
-    # Collinear columns, such as a category's indicators, leave axes that hold only rounding errors.
-    axes = axes * (variances > 1e-4) / jnp.sqrt(jnp.maximum(variances, 1e-4))
-    return unfused(dot(source, axes)), unfused(dot(target, axes))
+    # Where the source's columns are collinear, as a category's indicators are, an axis holds only
+    # its rounding errors. Those are set to zero, and a target that leaves the plane still shows.
+    noise = _THIN * (variances < _THIN**2)
+    unit = jnp.sqrt(jnp.maximum(variances, _THIN**2))
+    source, target = (unfused(dot(x, axes)) for x in (source, target))
+    source, target = ((x - jnp.clip(x, -noise, noise)) / unit for x in (source, target))
+    return source, target
 
 
 def _in_balls(source_x: jax.Array, target_x: jax.Array, counts: jax.Array) -> jax.Array:
