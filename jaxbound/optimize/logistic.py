@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
 from jaxbound.core.staging import unfused
@@ -12,6 +13,11 @@ from jaxbound.core.staging import unfused
 dot = partial(jnp.dot, precision="highest")
 
 _ROUGH_STEPS, _MOST_STEPS = 7, 60
+
+# Under `vmap` these solve one system at a time. In jaxlib 0.10.2 a batch of triangular solves waits
+# for the thread pool that it runs on, so several batches at once can hang.
+_lu_solve = sequential_vmap(jnp.linalg.solve)
+_cholesky_solve = sequential_vmap(lambda factor, vector: cho_solve((factor, True), vector))
 
 
 class Logistic(NamedTuple):
@@ -55,7 +61,12 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
         hessian = jax.jacfwd(hessian_times)(jnp.zeros_like(penalty))
         scale = jax.lax.rsqrt(jnp.diag(hessian))
-        return scale * jnp.linalg.solve(hessian * scale * scale[:, None], scale * vector)
+        unit = hessian * scale * scale[:, None]
+
+        def solve(_: Any, vector: jax.Array) -> jax.Array:
+            return scale * _lu_solve(unit, scale * vector)
+
+        return jax.lax.custom_linear_solve(partial(dot, hessian), vector, solve, symmetric=True)
 
     start = jnp.zeros_like(penalty)
     beta, unfinished = jax.lax.custom_root(gradient, start, solve, tangent_solve, has_aux=True)
@@ -106,7 +117,7 @@ def _solve(hessian: jax.Array, vector: jax.Array) -> jax.Array:
 
     first = jnp.asarray(4 * jnp.finfo(scale.dtype).eps), jnp.full_like(unit, jnp.nan)
     _, factor = jax.lax.while_loop(lambda s: jnp.isnan(s[1][-1, -1]) & (s[0] < 1), attempt, first)
-    return scale * cho_solve((factor, True), scale * vector)
+    return scale * _cholesky_solve(factor, scale * vector)
 
 
 def _newton(
