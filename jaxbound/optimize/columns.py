@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbound.core import as_floats
+
 
 def check_present(name: str, values: np.ndarray) -> None:
     """Raises if an object array holds `None`, NaN, or pandas' NA or NaT."""
@@ -46,15 +48,13 @@ def read_column(name: str, column: Any) -> Any:
 
 def as_array(name: str, values: Any) -> np.ndarray:
     """`values` in NumPy, with masked entries as NaN and without turning numbers into text."""
-    if isinstance(values, np.ma.MaskedArray):
-        return np.ma.filled(values.astype(float), np.nan)
     try:
-        array = np.asarray(values)
+        array = np.asanyarray(values)
     except ValueError as error:
         raise ValueError(f"{name} must have the same number of entries in every row.") from error
-    if array.dtype.kind == "c":
-        raise ValueError(f"{name} must be real, but holds complex numbers.")
-    return np.asarray(values, object) if array.dtype.kind in "US" else array
+    if array.dtype.kind == "c" or np.ma.is_masked(array):
+        return as_floats(name, array)
+    return np.asarray(values, object) if array.dtype.kind in "US" else np.asarray(array)
 
 
 def is_text(column: Any) -> bool:

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 from jaxbound.core import Status, choose, flag, need_key, poison, whole_number
 from jaxbound.optimize.classifier import balance, is_second, misses_shift, predict_folds
 from jaxbound.optimize.tables import read_tables
-from jaxbound.risk.diagnostics import diagnose
+from jaxbound.risk.diagnostics import MISSED_SHIFT, diagnose
 from jaxbound.risk.folds import Groups, Split, read_groups, split
 from jaxbound.risk.inputs import (
     UNIT_RANGE,
@@ -163,7 +163,7 @@ def _report(
             outside=outside,
         )
         missed = misses_shift(x, (n, len(x) - n), lambda rows: logits[0, rows])
-        warnings |= flag(missed, Status.RATIO_ERROR_REFUTED)
+        warnings |= flag(missed, MISSED_SHIFT)
         warnings |= flag(~jnp.all(fits.converged[:, form]), Status.NOT_CONVERGED)
         # The second part matters only for rare losses: with none seen, it is Wilson's z² / n.
         z = -ndtri(delta / 2)

@@ -8,15 +8,12 @@ import numpy as np
 from jax.scipy.special import ndtr
 
 from jaxbound.core import Result, Status, flag, is_concrete, result
-from jaxbound.core.status import explain
 from jaxbound.risk.inputs import Rows, Scale
 from jaxbound.risk.reach import unreached_rows
 
 _AUC_BINS, _BIN_WIDTH = 512, 0.05  # In log ŵ, centred on 0.
-MISSED_SHIFT = (
-    "the samples differ in spread or dependence in a way that the fitted weights miss, so do not "
-    'use them alone; try model="nonlinear"'
-)
+# Weights that miss a shift are refuted too. The second bit says how, and its message stands alone.
+MISSED_SHIFT = Status.RATIO_ERROR_REFUTED | Status.SHIFT_MISSED
 
 
 @result
@@ -57,11 +54,6 @@ class Diagnostics:
             "p-value of covariate shift": self.shift_p_value,
         }
         return [(label, value) for label, value in labelled.items() if value is not None]
-
-
-def explain_refuted(status: Any, meaning: str) -> str:
-    """A status in words, with the `meaning` that `RATIO_ERROR_REFUTED` has for this result."""
-    return explain(status).replace(explain(Status.RATIO_ERROR_REFUTED), meaning)
 
 
 def status_note(report: Result) -> list[str]:

@@ -69,19 +69,10 @@ class Scale(NamedTuple):
         for name, values in given.items():
             if not isinstance(self.low, jax.core.Tracer):
                 wording = f"within loss_range=({self.low:g}, {self.high:g}) and not missing"
-                status |= _check(Rule(inside, wording), name, values, bit)
+                status |= Rule(inside, wording).check(name, values, bit)
             else:
                 status |= flag(~jnp.all(inside(jnp.asarray(values))), bit)
         return status
-
-
-def _check(rule: Rule, name: str, values: Any, bit: Status) -> Any:
-    """`rule.check` for a rule that is a range, where the extremes settle it far more quickly."""
-    if not isinstance(values, jax.core.Tracer):
-        array = np.asarray(values)
-        if all(map(rule.holds, (array.min(), array.max()) if array.ndim else (array[()],))):
-            return 0
-    return rule.check(name, values, bit)
 
 
 def aligned(**columns: Any) -> list[Any]:
@@ -135,11 +126,9 @@ def read_rows(given: Rows, scale: Scale) -> tuple[Rows, Any]:
         source_predictions=rows.source_predictions,
         target_predictions=rows.target_predictions,
     )
-    status |= _check(NON_NEGATIVE, "weights", rows.weights, Status.INVALID_WEIGHTS)
+    status |= NON_NEGATIVE.check("weights", rows.weights, Status.INVALID_WEIGHTS)
     if rows.target_weights is not None:
-        status |= _check(
-            NON_NEGATIVE, "target_weights", rows.target_weights, Status.INVALID_WEIGHTS
-        )
+        status |= NON_NEGATIVE.check("target_weights", rows.target_weights, Status.INVALID_WEIGHTS)
     return rows, status
 
 
@@ -156,4 +145,4 @@ def read_setting(name: str, value: Any) -> tuple[Any, Any]:
     """A numeric setting as a float scalar, and its status."""
     rule, bit = _SETTINGS[name]
     scalar = as_floats(name, value, ndim=0)
-    return scalar, _check(rule, name, scalar, bit)
+    return scalar, rule.check(name, scalar, bit)

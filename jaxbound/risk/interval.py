@@ -9,13 +9,7 @@ import jax.numpy as jnp
 from jaxbound.core import Result, Status, choose, flag, poison, result, static, table
 from jaxbound.risk.betting import betting_end
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
-from jaxbound.risk.diagnostics import (
-    Diagnostics,
-    diagnose,
-    explain_refuted,
-    status_note,
-    visible_ratio_error,
-)
+from jaxbound.risk.diagnostics import Diagnostics, diagnose, status_note, visible_ratio_error
 from jaxbound.risk.estimators import estimate_from
 from jaxbound.risk.inputs import (
     SIDES,
@@ -33,10 +27,6 @@ _THRESHOLDS = 12
 _ASSUMPTIONS = (
     "Assumes covariate shift, independent rows, weights within ratio_error of the true ratio, and\n"
     "that no model or threshold passed in was tuned on these rows."
-)
-_REFUTED = (
-    "the weights are not a density ratio within ratio_error, so the interval was widened, perhaps "
-    "not enough; check that they are target over source, with a mean near 1"
 )
 _UNUSED_PREDICTIONS = "The interval ignores the predictions: betting needs target_weights for them."
 
@@ -76,11 +66,6 @@ class TargetRisk(Result):
     status: jax.Array
     method: str = static()
     notes: tuple[str, ...] = static()
-
-    @property
-    def message(self) -> str:
-        """The status in words."""
-        return explain_refuted(self.status, _REFUTED)
 
     def __str__(self) -> str:
         ends = list(self.terms)

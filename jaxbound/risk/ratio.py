@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, flag, need_key, poison, result, table
+from jaxbound.core.status import explain
 from jaxbound.optimize.classifier import Classifier, fit_two_samples, misses_shift
 from jaxbound.optimize.tables import Encoding, read_tables
-from jaxbound.risk.diagnostics import MISSED_SHIFT, explain_refuted, status_note
+from jaxbound.risk.diagnostics import MISSED_SHIFT, status_note
 
 _LARGEST_LOGIT = 30.0  # Squares and sums of the weights stay finite in float32.
 
@@ -25,8 +26,8 @@ class DensityRatio(Result):
     Attributes:
         encoding: How a table becomes numbers.
         classifier: Its logit is log ŵ.
-        status: See `Status`. It has `RATIO_ERROR_REFUTED` if the samples plainly differ in a way
-            that the model misses.
+        status: See `Status`. It has `SHIFT_MISSED`, with `RATIO_ERROR_REFUTED`, if the samples
+            plainly differ in a way that the model misses.
     """
 
     encoding: Encoding
@@ -44,7 +45,7 @@ class DensityRatio(Result):
     @property
     def message(self) -> str:
         """The status in words."""
-        return explain_refuted(self.status, MISSED_SHIFT)
+        return explain(self.status & ~Status.RATIO_ERROR_REFUTED)
 
     def __str__(self) -> str:
         rows = [
@@ -91,4 +92,4 @@ def _fit(
     classifier = fit_two_samples(x, sizes, jnp.ones(len(x), bool), key, model)
     missed = misses_shift(x, sizes, lambda rows: classifier(x[rows]))
     warnings = flag(~classifier.converged, Status.NOT_CONVERGED)
-    return poison(classifier, status), status | warnings | flag(missed, Status.RATIO_ERROR_REFUTED)
+    return poison(classifier, status), status | warnings | flag(missed, MISSED_SHIFT)

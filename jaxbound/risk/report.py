@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, is_concrete, poison, result, static, table
-from jaxbound.core.status import INVALID
+from jaxbound.core.status import INVALID, explain
 from jaxbound.risk.concentration import DEVIATIONS
-from jaxbound.risk.diagnostics import MISSED_SHIFT, Diagnostics, explain_refuted, status_note
+from jaxbound.risk.diagnostics import Diagnostics, status_note
 from jaxbound.risk.inputs import SIDES, Rows, Scale, read_setting
 from jaxbound.risk.interval import TargetRisk, certify
 
@@ -40,8 +40,8 @@ class RiskReport(Result):
         delta: The probability that an interval misses.
         nonlinear: Whether the models behind the estimates have nonlinear terms.
         diagnostics: The effective sample size and other checks.
-        status: See `Status`. `RATIO_ERROR_REFUTED` means that `weights` plainly miss part of the
-            shift, which biases the two weighted estimates.
+        status: See `Status`. `SHIFT_MISSED`, which comes with `RATIO_ERROR_REFUTED`, means that
+            `weights` plainly miss part of the shift. That biases the two weighted estimates.
         notes: How the rows were used.
     """
 
@@ -65,7 +65,7 @@ class RiskReport(Result):
     @property
     def message(self) -> str:
         """The status in words."""
-        return explain_refuted(self.status, MISSED_SHIFT)
+        return explain(self.status & ~Status.RATIO_ERROR_REFUTED)
 
     def interval(
         self, ratio_error: Any, *, method: str = "betting", side: str = "both"

@@ -1,5 +1,7 @@
 """`density_ratio`, with the classifier and the table handling beneath it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +61,8 @@ def test_the_nonlinear_model_sees_spread_and_identical_samples_give_one():
     assert np.sqrt(np.mean((ratio(source) - 2 * np.exp(-1.5 * source**2)) ** 2)) < 0.08
     assert ratio.status == 0
     linear = jb.density_ratio(source[:500], target[:500], key=KEY)
-    assert linear.status == jb.Status.RATIO_ERROR_REFUTED and 'model="nonlinear"' in str(linear)
+    assert linear.status == jb.Status.SHIFT_MISSED | jb.Status.RATIO_ERROR_REFUTED
+    assert 'model="nonlinear"' in str(linear) and "widened" not in str(linear)
     same = jb.density_ratio(source, source, key=KEY, model="nonlinear")
     np.testing.assert_allclose(same(source), 1, atol=0.05)
     np.testing.assert_allclose(
@@ -124,6 +127,7 @@ def test_bad_frames_name_their_cause(change, message):
         (np.ones((4, 3)), "3 columns, against 2"),
         (np.ones((4, 2, 2)), "shape"),
         ([[1, 2], [3]], "same number of entries"),
+        ([[1, 2j]], "real"),
         ([[1, None]], "column 1 has a missing"),
         (np.ma.masked_equal([[1, 2]], 2), "column 1 has a missing"),
     ],
@@ -147,6 +151,15 @@ def test_the_fit_is_differentiable_and_traced_faults_become_a_status():
 
     assert slope(0.3) == pytest.approx(float(weight(0.31) - weight(0.29)) / 0.02, rel=0.01)
     assert np.isnan(slope(np.nan))
+
+
+def test_a_batch_of_fits_solves_one_system_at_a_time():
+    """Batches of triangular solves can hang jaxlib 0.10.2."""
+    x = np.ones((20, 2), np.float32)
+    slopes = jax.vmap(jax.grad(lambda shift: jb.density_ratio(x, x + shift, key=KEY)(x[0])))
+    lowered = jax.jit(slopes).trace(np.ones(7)).lower(lowering_platforms=("cpu",)).as_text()
+    solves = re.findall(r"trsm.*-> tensor<(\w+)>", lowered)
+    assert solves and set(solves) == {"3x1xf32"}
 
 
 def test_memory_is_linear_in_the_rows():

@@ -59,7 +59,8 @@ def test_weights_that_miss_the_shift_are_flagged_even_if_the_estimate_stands():
     _, x, target = draw(shift=0, spread=0.5)
     report = jb.estimate_risk(expit(x), x, target, key=KEY)
     assert not report.nonlinear and report.lower <= 0.5 <= report.upper
-    assert report.status == jb.Status.RATIO_ERROR_REFUTED and "nonlinear" in report.message
+    assert report.status == jb.Status.SHIFT_MISSED | jb.Status.RATIO_ERROR_REFUTED
+    assert "nonlinear" in report.message and "widened" not in report.message
 
 
 @pytest.mark.parametrize("gap", ["ends", "middle"])
@@ -88,6 +89,17 @@ def test_a_gap_that_no_single_column_shows(gap):
     assert (
         report.lower <= 0.1 * (1 - share) and 0.1 + 0.9 * share <= report.upper < 0.15 + 2 * share
     )
+
+
+@pytest.mark.parametrize("share", [0, 0.2])
+def test_a_target_that_breaks_a_collinearity_of_the_source(share):
+    rng = np.random.default_rng(0)
+    x, target = (rng.normal(mean, 1, (n, 1)) * [1, 3] + [0, 7] for mean, n in ((0, N), (0.3, M)))
+    target[:, 1] += (np.arange(M) < share * M) * rng.choice([-0.3, 0.3], M)
+    report = jb.estimate_risk(np.arange(N) % 10 == 0, x, target, key=KEY, model="linear")
+    assert bool(report.status & jb.Status.POOR_OVERLAP) == (share > 0)
+    assert report.diagnostics.unreached == pytest.approx(share, abs=0.01)
+    assert 0.1 + 0.9 * share <= report.upper < 0.15 + share
 
 
 def test_the_largest_budget_is_where_the_interval_reaches_the_level(report):
