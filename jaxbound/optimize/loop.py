@@ -77,6 +77,16 @@ def optax_stepper(optimizer: optax.GradientTransformation, *, keep_best: bool = 
     return Stepper(start, step)
 
 
+def until(stepper: Stepper, enough: Callable[[Any, jax.Array, Any], jax.Array]) -> Stepper:
+    """`stepper`, which also ends when it accepts a point where `enough(params, value, grad)`."""
+
+    def step(at: Position, value: jax.Array, grad: Any, value_fn: Any) -> Position:
+        moved = stepper.step(at, value, grad, value_fn)
+        return moved._replace(done=moved.done | (moved.accepted & enough(at.trial, value, grad)))
+
+    return Stepper(stepper.start, step)
+
+
 def descend(
     loss: Callable[[Any, jax.Array], tuple[jax.Array, Any]],
     params: Any,
@@ -92,12 +102,18 @@ def descend(
     stepper = optimizer if isinstance(optimizer, Stepper) else optax_stepper(optimizer)
     loss = jax.jit(loss)  # So that it is traced once, for its shapes and for its gradient.
 
-    def advance(carry: Any) -> Any:
-        step, at, shown, history, skipped, taken = carry
+    def move(step: jax.Array, at: Position, shown: Any) -> tuple[Position, Any]:
         found, grad = jax.value_and_grad(loss, has_aux=True)(at.trial, step)
         moved = stepper.step(at, found[0], grad, lambda params: loss(params, step)[0])
-        active = ~at.done  # Under `vmap`, others may need more steps.
-        at, shown = select(active, (moved, select(moved.accepted, found, shown)), (at, shown))
+        # Under `vmap`, others may need more steps.
+        return select(at.done, (at, shown), (moved, select(moved.accepted, found, shown)))
+
+    def advance(carry: Any) -> Any:
+        step, at, shown, history, skipped, taken = carry
+        active = ~at.done
+        # The branch is always taken. It keeps the step apart from the long history: on a CPU, XLA
+        # runs a block's kernels several times faster if none of its arrays exceeds 512 bytes.
+        at, shown = jax.lax.cond(largest(active), move, lambda _, *same: same, step, at, shown)
         if watch is not None:
             watch(step, shown[0])
         history = jax.tree.map(lambda rows, row: rows.at[step].set(row), history, shown)

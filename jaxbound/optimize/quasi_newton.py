@@ -17,6 +17,7 @@ from jaxbound.core.staging import largest
 from jaxbound.optimize.loop import Position, Stepper, select
 
 _PATIENCE = 24  # Evaluations with no gain that end a cycle.
+_DENSE = 128  # Parameters up to which J is held as a matrix, and the most steps in a cycle.
 _FIRST_STEP = 0.3  # In units of the scales.
 
 
@@ -25,9 +26,9 @@ class _Search(NamedTuple):
     value: jax.Array
     grad: jax.Array
     scale: jax.Array
-    moves: jax.Array  # The rows sₖ.
-    corrections: jax.Array  # The rows aₖ.
-    count: Any = 0  # Rows in use.
+    moves: jax.Array | None  # The rows sₖ, or None for few parameters.
+    corrections: jax.Array  # The rows aₖ, or for few parameters the sum Σ sₖ aₖᵀ.
+    count: Any = 0  # Terms in that sum.
     length: Any = 1.0  # Of the step on trial, and then of its bracket.
     short: Any = 0.0
     long: Any = jnp.inf
@@ -37,27 +38,41 @@ class _Search(NamedTuple):
 
     def whiten(self, grad: jax.Array) -> jax.Array:
         """Jᵀ grad."""
-        return self.scale * grad + _dot(_dot(self.moves, grad), self.corrections)
+        along = grad if self.moves is None else _dot(self.moves, grad)
+        return self.scale * grad + _dot(along, self.corrections)
 
     def direction(self) -> jax.Array:
         """-J Jᵀ times the gradient."""
         white = self.whiten(self.grad)
-        return -self.scale * white - _dot(_dot(self.corrections, white), self.moves)
+        along = _dot(self.corrections, white)
+        return -self.scale * white - (along if self.moves is None else _dot(along, self.moves))
+
+    def extended(self, move: jax.Array, correction: jax.Array) -> tuple[Any, jax.Array]:
+        """`moves` and `corrections`, with one more term."""
+        if self.moves is None:
+            return None, self.corrections + jnp.outer(move, correction)
+        return self.moves.at[self.count].set(move), self.corrections.at[self.count].set(correction)
 
 
-def quasi_newton(scales: Callable[[Any], Any]) -> Stepper:
-    """A stepper for a loss with no noise. `scales(params)` is a typical move for each parameter."""
+def quasi_newton(scales: Callable[[Any], Any], smooth: Any = False) -> Stepper:
+    """A stepper for a loss with no noise. `scales(params)` is a typical move for each parameter.
+
+    A `smooth` loss has no kinks to feel its way along, so one whole step with no gain ends a cycle.
+    """
 
     def start(params: Any) -> Position:
         x = ravel_pytree(params)[0]
-        rows = jnp.zeros((128 if x.size <= 1024 else 32, x.size), x.dtype)
-        return Position(params, params, _Search(x, jnp.array(jnp.inf), 0 * x, 0 * x, rows, rows))
+        rows = jnp.zeros((min(x.size, _longest_cycle(x)), x.size), x.dtype)
+        terms = None if x.size <= _DENSE else rows, rows
+        return Position(params, params, _Search(x, jnp.array(jnp.inf), 0 * x, 0 * x, *terms))
 
     def step(at: Position, value: jax.Array, grad: Any, value_fn: Any) -> Position:
         x, unravel = ravel_pytree(at.trial)
         first = at.state.value == jnp.inf
         search, accepted = _judge(at.state, x, value, ravel_pytree(grad)[0].astype(x.dtype))
-        over = first | (search.idle >= _PATIENCE) | (search.count == len(search.moves))
+        patience = jnp.where(smooth & accepted, 1, _PATIENCE)
+        unmoved = (x == at.state.x).all()  # The step was lost in rounding.
+        over = first | unmoved | (search.idle >= patience) | (search.count == _longest_cycle(x))
         done = over & ~(search.value < search.opening - 4 * _noise(search.value))
 
         def renewed() -> _Search:
@@ -72,6 +87,10 @@ def quasi_newton(scales: Callable[[Any], Any]) -> Stepper:
     return Stepper(start, step)
 
 
+def _longest_cycle(x: jax.Array) -> int:
+    return _DENSE if x.size <= 1024 else 32
+
+
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
@@ -83,8 +102,8 @@ def _noise(value: jax.Array) -> jax.Array:
 
 def _new_cycle(search: _Search, scale: jax.Array) -> _Search:
     slope = jnp.maximum(jnp.linalg.norm(scale * search.grad), 1e-18)
-    empty = jnp.zeros_like(search.moves)
-    fresh = _Search(*search[:3], scale * jnp.sqrt(_FIRST_STEP / slope), empty, empty)
+    empty = jax.tree.map(jnp.zeros_like, (search.moves, search.corrections))
+    fresh = _Search(*search[:3], scale * jnp.sqrt(_FIRST_STEP / slope), *empty)
     return fresh._replace(mark=search.value, opening=search.value)
 
 
@@ -105,9 +124,8 @@ def _judge(old: _Search, x: jax.Array, value: jax.Array, grad: jax.Array) -> tup
     curvature = _dot(step, change)
     correction = step / jnp.linalg.norm(step) / jnp.sqrt(curvature) - change / curvature
     correction = jnp.where(level & jnp.isfinite(correction).all(), correction, 0)
-    row = old.count, old.length * old.direction(), correction
-    rows = old.moves.at[row[0]].set(row[1]), old.corrections.at[row[0]].set(row[2])
-    moved = _Search(x, value, grad, old.scale, *rows, old.count + 1)
+    move = old.length * old.direction()
+    moved = _Search(x, value, grad, old.scale, *old.extended(move, correction), old.count + 1)
 
     short, long = jnp.where(low, old.length, old.short), jnp.where(low, old.long, old.length)
     length = jnp.where(short == 0, long / 4, (short + long) / 2)

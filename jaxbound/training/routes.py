@@ -15,7 +15,7 @@ import numpy as np
 from jaxbound.core import Status, flag
 from jaxbound.core.gradients import refuse_gradient
 from jaxbound.distributions.boxes import box
-from jaxbound.optimize.loop import Descent, Stepper, descend, optax_stepper, select
+from jaxbound.optimize.loop import Descent, Stepper, descend, optax_stepper, select, until
 from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.training.objective import Objective, as_minimiser
 from jaxbound.training.optimizers import FEW, MANY, Floats, default_adam, scaled_adam
@@ -56,6 +56,18 @@ class Outcome(NamedTuple):
     status: jax.Array
 
 
+class _Minimum(NamedTuple):
+    """The best point on which a run has converged. A later run need not converge on it again."""
+
+    floats: Floats
+    value: Any
+
+    def is_near(self, tolerance: Any, floats: Floats, value: jax.Array, grad: Floats) -> jax.Array:
+        """Whether a point is no better, and the loss barely changes on any direct way from it."""
+        way = sum(abs(g * (a - b)).sum() for g, a, b in zip(grad, floats, self.floats, strict=True))
+        return (value >= self.value) & (value - self.value + way < tolerance)
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outcome:
     """Minimises the objective from `floats`."""
@@ -78,11 +90,12 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
         watch = watcher(number, count, plan.steps) if plan.progress else None
         return descend(loss, start, stepper, plan.steps, watch)
 
-    def route(previous: Floats, settings: Any) -> tuple[Floats, Any]:
-        number, start, warm, follows = settings
+    def route(carry: tuple[Floats, _Minimum], settings: Any) -> tuple[Any, Any]:
+        (previous, known), (number, start, warm, follows) = carry, settings
         if bfgs:
-            stepper = quasi_newton(functools.partial(pilot.scales, warm=warm))
+            stepper = quasi_newton(functools.partial(pilot.scales, warm=warm), smooth=warm)
             stepper = after_scouting(stepper, warm * min(SCOUTING_STEPS, plan.steps // 4))
+            stepper = until(stepper, functools.partial(known.is_near, ~warm * 1e-4 * whole.weight))
         else:
             optimizer = plan.optimizer or default_adam(plan.steps)
             stepper = optax_stepper(optimizer, keep_best=not plan.noisy)
@@ -93,9 +106,12 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
             score = pilot.loss(found.params, warm)[0]
         else:
             score = found.losses[-1] if bfgs else jnp.nanmin(found.losses)
-        return found.params, (found, jnp.where(warm | jnp.isnan(score), jnp.inf, score))
+        score = jnp.where(warm | jnp.isnan(score), jnp.inf, score)
+        better = (score < known.value) & (found.taken < plan.steps)
+        return (found.params, select(better, _Minimum(found.params, score), known)), (found, score)
 
-    _, (runs, scores) = jax.lax.scan(route, floats, (np.arange(len(warms)), starts, warms, follows))
+    settings = np.arange(len(warms)), starts, warms, follows
+    _, (runs, scores) = jax.lax.scan(route, (floats, _Minimum(floats, jnp.inf)), settings)
     # On a tie, the first route wins: the warm one from the user's own start.
     winner = jnp.argmax(scores <= scores.min() + 1e-7 * (1 + jnp.abs(scores.min())))
     found = jax.tree.map(lambda a: a[winner], runs)._replace(skipped=runs.skipped.sum())
