@@ -7,8 +7,9 @@ from jaxbound.training.losses import margin_loss, prepare_margin
 from jaxbound.training.target import RiskFit as RiskFit
 from jaxbound.training.target import fit_risk, risk_loss
 from jaxbound.training.truncation import Truncation as Truncation
-from jaxbound.training.truncation import WeightedSource, select_truncation
+from jaxbound.training.truncation import select_truncation
 from jaxbound.training.variational import MarginELBO
+from jaxbound.training.weighted import WeightedSource
 
 __all__ = [
     "MarginELBO",

@@ -1,125 +1,37 @@
 """Chooses where to truncate importance weights, on the epistemic margin itself."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 import optax
 
 from jaxbound.core import (
-    NON_NEGATIVE,
     OPEN_UNIT,
-    POSITIVE,
     Result,
     Status,
     as_floats,
     choose,
     is_concrete,
     need_key,
-    poison,
     result,
     table,
     whole_number,
 )
-from jaxbound.distributions import Mixture
-from jaxbound.epistemic import Decomposition, Tasks, columns, decompose
+from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.decomposition import METHODS
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.optimize.loop import descend, optax_stepper
-from jaxbound.risk.inputs import check_row_order
 from jaxbound.training.fitting import Fit, fit
 from jaxbound.training.trees import Packed, pack, split_parameters
+from jaxbound.training.weighted import WeightedSource
 
-_STARTS = 8
-
-
-@result
-class WeightedSource:
-    """Source tasks, with a weight w toward the target on each task or on each row.
-
-    Build it with `of_tasks` or `of_rows`. `at(tau)` gives the tasks reweighted by min(w, τ).
-    """
-
-    tasks: Tasks
-    weights: jax.Array
-    cells: Any  # For weights on rows, each row's index into the table of tasks × outcomes.
-
-    @classmethod
-    def of_tasks(cls, source: Tasks, weights: Any) -> "WeightedSource":
-        """One weight for each task: its density among target tasks over that among source tasks."""
-        source = require_tasks("source", source)
-        if source.labels is not None and hasattr(weights, "iloc"):
-            weights = _by_label(weights, source.labels)
-        weights = _read_weights(weights, len(source), "task")
-        if is_concrete(weights, source.weights) and not weights @ np.asarray(source.weights) > 0:
-            raise ValueError("weights are zero on every task.")
-        return cls(source, weights, None)
-
-    @classmethod
-    def of_rows(
-        cls,
-        values: Any,
-        groups: Any,
-        weights: Any,
-        *,
-        bins: Any = None,
-        categories: Iterable[Any] | None = None,
-    ) -> "WeightedSource":
-        """One weight for each row, within its task's histogram. The rest is as in `from_data`."""
-        check_row_order(values=values, groups=groups, weights=weights)
-        tasks = Tasks.from_data(values, groups, bins=bins, categories=categories)
-        labels, task = columns.codes("groups", groups)
-        if bins is None:
-            outcome = columns.codes("values", values, tasks.categories)[1]
-        else:
-            outcome = np.searchsorted(tasks.edges, columns.numbers("values", values), side="right")
-        weights = _read_weights(weights, len(task), "row")
-        if is_concrete(weights) and not (totals := np.bincount(task, weights)).all():
-            raise ValueError(f"weights are zero on every row of task {labels[totals.argmin()]!r}.")
-        return cls(tasks, weights, task * tasks.counts.shape[1] + outcome)
-
-    def at(self, tau: Any) -> Tasks:
-        """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
-        tau = as_floats("tau", tau, ndim=0)
-        status = POSITIVE.check("tau", tau, Status.INVALID_SETTING)
-        kept = _truncated(self.weights, tau, status)
-        if self.cells is None:
-            return self.tasks.reweighted(self.tasks.weights * kept)
-        shares = _shares(kept, self.cells, self.tasks.counts.shape)
-        tasks = copy.copy(self.tasks)
-        tasks.barycenter = Mixture(dist.Categorical(shares, validate_args=False), tasks.weights)
-        return tasks
-
-
-@jax.jit
-def _truncated(weights: jax.Array, tau: jax.Array, status: Any) -> jax.Array:
-    return poison(jnp.minimum(weights, tau), status)
-
-
-@jax.jit(static_argnums=2)
-def _shares(weights: jax.Array, cells: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    totals = jax.ops.segment_sum(weights, cells, shape[0] * shape[1]).reshape(shape)
-    return totals / totals.sum(1, keepdims=True)
-
-
-def _read_weights(weights: Any, count: int, unit: str) -> Any:
-    weights = as_floats("weights", weights, ndim=1)
-    if len(weights) != count:
-        raise ValueError(f"weights needs one entry for each {unit}, {count}, not {len(weights)}.")
-    status = NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
-    return weights if is_concrete(weights) else poison(weights, status)
-
-
-def _by_label(series: Any, labels: tuple[Any, ...]) -> Any:
-    """A pandas series in the tasks' order, if its index holds their labels."""
-    return series.loc[list(labels)] if set(series.index) == set(labels) else series
+_STARTS, _REFITS = 8, 4
 
 
 @result
@@ -133,7 +45,7 @@ class Truncation(Result):
             never saw them, so it has the guarantee of `Decomposition.margin`.
         decomposition: The decomposition on the held-out tasks.
         tuning_margin: The margin that was minimised, on the tuning tasks. It is optimistic.
-        taus: The thresholds that were visited, in increasing order.
+        taus: The thresholds at which the predictor was fitted, in increasing order.
         tuning_margins: The tuning margin at each.
         fit: The `Fit` at `tau`.
         status: See `Status`.
@@ -174,9 +86,11 @@ def select_truncation(
 ) -> Truncation:
     """The τ whose reweighted source, and the predictor fitted to it, have the least margin.
 
-    A larger τ removes shift and adds noise, and D measures both. Optax descends in log τ, with the
-    gradient through the barycenter and through the fit. The margin has local minima, so it does so
-    from eight starts, which include no weighting and no truncation.
+    A larger τ removes shift and adds noise, and D measures both. The margin has local minima, so
+    optax descends in log τ from eight starts, which include no weighting and no truncation. The
+    descent follows the barycenter exactly, and interpolates the predictor's part of the margin
+    between fits at the starts. The predictor is then fitted at the four most promising thresholds,
+    and the best of the twelve fits wins.
 
     Args:
         family: As in `fit`.
@@ -204,13 +118,15 @@ def select_truncation(
     status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
     settings = choose("method", method, METHODS), optimizer, whole_number("steps", steps)
     plain = WeightedSource(source.tasks.unlabelled(), source.weights, source.cells)
-    problem = pack(family), *split_parameters(params), plain, tuning.unlabelled()
-    tau, least, taus, margins = _search(*problem, fit_key, delta, *settings)
+    floats, rest = split_parameters(params)
+    problem = pack(family), floats, rest, plain, tuning.unlabelled()
+    tau, least, taus, margins, found = _search(*problem, fit_key, delta, *settings)
 
     tasks = source.at(tau)
-    found = fit(family, params, tasks, tuning, key=fit_key, delta=delta)
-    tuned = dataclasses.replace(found.decomposition, trained_on=True)
-    found = dataclasses.replace(found, decomposition=tuned)
+    if is_concrete(found.status) and found.status & Status.INVALID_PARAMETERS:
+        fit(family, params, tasks, tuning, key=fit_key)  # It raises, and names the cause.
+    tuned = dataclasses.replace(found.decomposition, tasks=tuning, source=tasks, trained_on=True)
+    found = dataclasses.replace(found, params=rest.unpack(found.params), decomposition=tuned)
     terms = decompose(family(found.params), tasks, held_out, key=report_key)
     status |= found.status | terms.status
     margin = terms.margin(delta)
@@ -242,23 +158,78 @@ def _search(
     method: str,
     optimizer: Any,
     steps: int,
-) -> tuple[jax.Array, ...]:
-    """The best τ and its margin, and every τ that was visited with its margin."""
-    logs = jnp.log(jnp.where(source.weights > 0, source.weights, jnp.nan))
+) -> tuple[Any, ...]:
+    """The best τ and its margin, every fitted τ with its margin, and the best `Fit` of `floats`."""
+    fixed, fixed_tuning, fixed_delta = jax.lax.stop_gradient((source, tuning, delta))
+    logs = jnp.log(jnp.where(fixed.weights > 0, fixed.weights, jnp.nan))
     low, middle, high = jnp.nanquantile(logs, jnp.array([0, 0.25, 1]))
+    starts = jnp.append(low, jnp.linspace(middle, high, _STARTS - 1))
     spacing = (high - middle) / (_STARTS - 2)
     optimizer = optimizer or optax.sign_sgd(lambda step: 0.4 * spacing * 0.05 ** (step / steps))
+    model = jax.tree_util.Partial(_call, family, rest)
+    absent: Any = None  # The caller puts back the tasks, with their labels.
 
-    def loss(log_tau: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
-        tau = jnp.exp(log_tau)
-        found = fit(family.unpack(), rest.unpack(floats), source.at(tau), tuning, key=key)
-        return found.decomposition.margin(delta, method), jnp.exp(jnp.clip(log_tau, low, high))
+    def ideal(log_tau: jax.Array) -> jax.Array:
+        """The margin if the predictor were the barycenter itself."""
+        tasks = fixed.at(jnp.exp(log_tau))
+        return decompose(tasks.barycenter, tasks, fixed_tuning, key=key).margin(fixed_delta, method)
 
-    def search(start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        path = descend(loss, start, optax_stepper(optimizer), steps)
-        return path.terms, path.losses
+    def paths(excess: _Curve) -> _Curve:
+        def loss(log_tau: jax.Array, _: jax.Array) -> tuple[jax.Array, _Curve]:
+            point = _Curve(jnp.clip(log_tau, low, high), ideal(log_tau))
+            return point.values + excess.at(log_tau), point
 
-    starts = jnp.append(low, jnp.linspace(middle, high, _STARTS - 1))
-    taus, margins = jax.lax.stop_gradient(jax.tree.map(jnp.ravel, jax.lax.map(search, starts)))
+        def path(start: jax.Array) -> _Curve:
+            return descend(loss, start, optax_stepper(optimizer), steps).terms
+
+        return jax.tree.map(jnp.ravel, jax.lax.map(path, starts))
+
+    def promising(excess: _Curve, visited: _Curve, left: jax.Array) -> jax.Array:
+        """While fits are `left`, a threshold far from any fit gets the benefit of the doubt."""
+        distance = jnp.nanmin(abs(visited.log_taus[:, None] - excess.log_taus), axis=1)
+        slope = jnp.ptp(excess.values[:_STARTS]) / jnp.maximum(spacing, 1e-6)
+        doubt = 2 * left / (_REFITS - 1) * jnp.nan_to_num(slope) * distance
+        forecast = visited.values + excess.at(visited.log_taus) - doubt
+        return visited.log_taus[jnp.nanargmin(jnp.where(distance > 0, forecast, jnp.inf))]
+
+    def refit(carry: tuple[_Curve, _Curve], i: jax.Array) -> tuple[Any, Any]:
+        excess, visited = carry
+        visited = jax.lax.cond(i == _STARTS, paths, lambda _: visited, excess)
+        later = promising(excess, visited, _STARTS + _REFITS - 1 - i)
+        log_tau = jnp.where(i < _STARTS, starts[i % _STARTS], later)
+        found = fit(model, floats, source.at(jnp.exp(log_tau)), tuning, key=key, delta=delta)
+        margin = found.decomposition.margin(delta, method)
+        excess = excess.set(i, log_tau, jax.lax.stop_gradient(margin) - ideal(log_tau))
+        bare = dataclasses.replace(found.decomposition, tasks=absent, source=absent)
+        return (excess, visited), (margin, dataclasses.replace(found, decomposition=bare))
+
+    empty = _Curve.unknown(_STARTS + _REFITS), _Curve.unknown(_STARTS * steps)
+    (excess, _), (margins, fits) = jax.lax.scan(refit, empty, jnp.arange(_STARTS + _REFITS))
+    taus = jnp.exp(excess.log_taus)
     best, order = jnp.nanargmin(margins), jnp.argsort(taus)
-    return taus[best], margins[best], taus[order], margins[order]
+    found = jax.tree.map(lambda a: a[best], fits)
+    return taus[best], margins[best], taus[order], margins[order], found
+
+
+def _call(family: Packed, rest: Packed, floats: list[jax.Array]) -> dist.Distribution:
+    return family.unpack()(rest.unpack(floats))
+
+
+class _Curve(NamedTuple):
+    """Values at some thresholds, in any order. Those that are NaN are not known."""
+
+    log_taus: jax.Array
+    values: jax.Array
+
+    @staticmethod
+    def unknown(count: int) -> "_Curve":
+        return _Curve(*jnp.full((2, count), jnp.nan, float))
+
+    def set(self, i: jax.Array, log_tau: jax.Array, value: jax.Array) -> "_Curve":
+        return _Curve(self.log_taus.at[i].set(log_tau), self.values.at[i].set(value))
+
+    def at(self, log_tau: jax.Array) -> jax.Array:
+        """The value on the line between the nearest two that are known."""
+        known = ~jnp.isnan(self.values)
+        points = jnp.where(known, self.log_taus, 1e30), jnp.where(known, self.values, 0)
+        return jnp.interp(log_tau, *jax.lax.sort(points, num_keys=1))

@@ -1,0 +1,106 @@
+"""Source tasks that are reweighted toward the target by truncated importance weights."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from jaxbound.core import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Status,
+    as_floats,
+    is_concrete,
+    poison,
+    result,
+)
+from jaxbound.distributions import Mixture
+from jaxbound.epistemic import Tasks, columns
+from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.risk.inputs import check_row_order
+
+
+@result
+class WeightedSource:
+    """Source tasks, with a weight w toward the target on each task or on each row.
+
+    Build it with `of_tasks` or `of_rows`. `at(tau)` gives the tasks reweighted by min(w, τ).
+    """
+
+    tasks: Tasks
+    weights: jax.Array
+    cells: Any  # For weights on rows, each row's index into the table of tasks × outcomes.
+
+    @classmethod
+    def of_tasks(cls, source: Tasks, weights: Any) -> "WeightedSource":
+        """One weight for each task: its density among target tasks over that among source tasks."""
+        source = require_tasks("source", source)
+        if source.labels is not None and hasattr(weights, "iloc"):
+            weights = _by_label(weights, source.labels)
+        weights = _read_weights(weights, len(source), "task")
+        if is_concrete(weights, source.weights) and not weights @ np.asarray(source.weights) > 0:
+            raise ValueError("weights are zero on every task.")
+        return cls(source, weights, None)
+
+    @classmethod
+    def of_rows(
+        cls,
+        values: Any,
+        groups: Any,
+        weights: Any,
+        *,
+        bins: Any = None,
+        categories: Iterable[Any] | None = None,
+    ) -> "WeightedSource":
+        """One weight for each row, within its task's histogram. The rest is as in `from_data`."""
+        check_row_order(values=values, groups=groups, weights=weights)
+        tasks = Tasks.from_data(values, groups, bins=bins, categories=categories)
+        labels, task = columns.codes("groups", groups)
+        if bins is None:
+            outcome = columns.codes("values", values, tasks.categories)[1]
+        else:
+            outcome = np.searchsorted(tasks.edges, columns.numbers("values", values), side="right")
+        weights = _read_weights(weights, len(task), "row")
+        if is_concrete(weights) and not (totals := np.bincount(task, weights)).all():
+            raise ValueError(f"weights are zero on every row of task {labels[totals.argmin()]!r}.")
+        return cls(tasks, weights, task * tasks.counts.shape[1] + outcome)
+
+    def at(self, tau: Any) -> Tasks:
+        """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
+        tau = as_floats("tau", tau, ndim=0)
+        status = POSITIVE.check("tau", tau, Status.INVALID_SETTING)
+        kept = _truncated(self.weights, tau, status)
+        if self.cells is None:
+            return self.tasks.reweighted(self.tasks.weights * kept)
+        shares = _shares(kept, self.cells, self.tasks.counts.shape)
+        tasks = copy.copy(self.tasks)
+        tasks.barycenter = Mixture(dist.Categorical(shares, validate_args=False), tasks.weights)
+        return tasks
+
+
+@jax.jit
+def _truncated(weights: jax.Array, tau: jax.Array, status: Any) -> jax.Array:
+    return poison(jnp.minimum(weights, tau), status)
+
+
+@jax.jit(static_argnums=2)
+def _shares(weights: jax.Array, cells: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    totals = jax.ops.segment_sum(weights, cells, shape[0] * shape[1]).reshape(shape)
+    return totals / totals.sum(1, keepdims=True)
+
+
+def _read_weights(weights: Any, count: int, unit: str) -> Any:
+    weights = as_floats("weights", weights, ndim=1)
+    if len(weights) != count:
+        raise ValueError(f"weights needs one entry for each {unit}, {count}, not {len(weights)}.")
+    status = NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
+    return weights if is_concrete(weights) else poison(weights, status)
+
+
+def _by_label(series: Any, labels: tuple[Any, ...]) -> Any:
+    """A pandas series in the tasks' order, if its index holds their labels."""
+    return series.loc[list(labels)] if set(series.index) == set(labels) else series
