@@ -14,7 +14,7 @@ from jaxbound.risk.estimators import importance_weighted
 from jaxbound.risk.inputs import SIDES, UNIT_RANGE, Rows, Scale, read_rows, read_scale, read_setting
 
 _CURVE_POINTS = 40
-_STEPS = 60
+_STEPS = 18
 
 
 @result
@@ -111,7 +111,9 @@ def _select(
     start, curve = best_on_grid(rows, taus, side, budget)
 
     # The bound has a kink at every weight, so follow the gradient's sign in shrinking steps.
-    optimizer = optax.sign_sgd(optax.exponential_decay(0.4, 1, 0.87))
+    # They begin at the grid's spacing, or longer if the minimum may lie beyond its end.
+    first = jnp.where((taus[0] < start) & (start < taus[-1]), jnp.log(taus[1] / taus[0]), 1.25)
+    optimizer = optax.sign_sgd(lambda step: first * 0.6**step)
 
     def loss(log_tau: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _looseness(rows, jnp.exp(log_tau), side, budget)[0], log_tau
