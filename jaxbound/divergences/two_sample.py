@@ -20,6 +20,7 @@ from jaxbound.core import (
     table,
 )
 from jaxbound.optimize.classifier import balance, fit_two_samples, is_second
+from jaxbound.optimize.rows import shuffled
 from jaxbound.optimize.tables import read_tables
 
 
@@ -95,23 +96,25 @@ def _estimate(
 ) -> SampleTV:
     x_key, y_key, model_key = jax.random.split(key, 3)
     rows = poison(rows, status)
-    in_y = is_second(sizes)
-    places = jax.random.permutation(x_key, sizes[0]), jax.random.permutation(y_key, sizes[1])
-    half = jnp.concatenate(places) % 2 == 0
+    # Each half takes every other row of a shuffled sample. An odd one is padded with a blank.
+    counts = (sizes[0] + 1) // 2, (sizes[1] + 1) // 2
+    orders = shuffled(x_key, sizes[0]), sizes[0] + shuffled(y_key, sizes[1])
+    padded = [jnp.pad(order, (0, len(order) % 2), constant_values=-1) for order in orders]
+    halves, in_y = jnp.concatenate(padded).reshape(-1, 2).T, is_second(counts)
 
-    def measure(seen: jax.Array) -> tuple[jax.Array, ...]:
-        classifier = fit_two_samples(rows, sizes, seen, model_key, model)
-        logits = classifier(rows)
+    def measure(pair: jax.Array) -> tuple[jax.Array, ...]:
+        (seen, unseen), own = pair >= 0, rows[pair[0]]
+        classifier = fit_two_samples(own, counts, seen, model_key, model)
         # The step at zero is softened on the scale of the logits, which costs about 1% of TV.
-        size = jnp.average(jnp.tanh(logits) ** 2, weights=balance(in_y, seen))
-        h = jax.nn.sigmoid(logits / (0.08 * jnp.sqrt(size + 1e-8)))
-        held = ~seen & ~in_y, ~seen & in_y
+        size = jnp.average(jnp.tanh(classifier(own)) ** 2, weights=balance(in_y, seen))
+        h = jax.nn.sigmoid(classifier(rows[pair[1]]) / (0.08 * jnp.sqrt(size + 1e-8)))
+        held = unseen & ~in_y, unseen & in_y
         gap = jnp.mean(h, where=held[1]) - jnp.mean(h, where=held[0])
         variance = sum(jnp.var(h, where=part) / jnp.sum(part) for part in held)
         slack = jnp.sqrt(jnp.log(2 / delta) / 2 * sum(1 / jnp.sum(part) for part in held))
         return gap, jnp.asarray(variance), gap - slack, classifier.converged
 
-    gap, variance, lower, converged = jax.lax.map(measure, jnp.stack([half, ~half]))
+    gap, variance, lower, converged = jax.lax.map(measure, jnp.stack([halves, halves[::-1]]))
     estimate = SampleTV(
         value=jnp.maximum(jnp.mean(gap), 0),
         stderr=jnp.sqrt(jnp.sum(variance) + 1e-20) / 2,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbound.core.staging import unfused
 from jaxbound.optimize.logistic import dot
 
 _RANDOM_FEATURES = 64
@@ -38,8 +39,8 @@ class Basis(NamedTuple):
         damping = np.tile(1 / harmonics, d)
         return [
             jnp.concatenate([x, x[..., i] * x[..., j]], axis=-1),
-            jnp.concatenate([jnp.cos(angles) * damping, jnp.sin(angles) * damping], axis=-1),
-            jnp.cos(dot(x, self.frequencies) + self.phases),
+            jnp.concatenate([_cos(angles) * damping, _cos(angles - np.pi / 2) * damping], axis=-1),
+            _cos(unfused(dot(x, self.frequencies)) + self.phases),
         ]
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -47,9 +48,9 @@ class Basis(NamedTuple):
         return jnp.concatenate([x, *self.blocks(x)], axis=-1)
 
     def spread_over_blocks(self, values: jax.Array) -> jax.Array:
-        """One value for each block, repeated for each of its features."""
+        """Values for the blocks, along the last axis, repeated for their features."""
         shapes = jax.eval_shape(self.blocks, self.centres[0])
-        return values[np.repeat(np.arange(3), [len(shape) for shape in shapes])]
+        return values[..., np.repeat(np.arange(3), [len(shape) for shape in shapes])]
 
 
 def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
@@ -70,6 +71,13 @@ def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
     phases = np.arange(count, dtype=x.dtype) * 2.4  # The golden angle spreads them evenly.
     bandwidths = np.geomspace(1, 4, count, dtype=x.dtype)
     return Basis(centres, scalings, directions * bandwidths, jnp.asarray(phases))
+
+
+def _cos(angle: jax.Array) -> jax.Array:
+    """A smooth wave within 4e-4 of the cosine. It serves as well, and a CPU can vectorise it."""
+    turns = angle / (2 * np.pi)
+    zigzag = 1 - 4 * jnp.abs(turns - jnp.floor(turns + 0.5))
+    return zigzag * (np.pi / 2 - zigzag**2 * (np.pi - 2.5 - zigzag**2 * (np.pi - 3) / 2))
 
 
 def _squash(x: jax.Array, centre: jax.Array, scaling: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import optax
 
 from jaxbound.optimize.basis import Basis, fit_basis
 from jaxbound.optimize.logistic import Logistic, dot, fit_logistic
+from jaxbound.optimize.rows import at_most
 
 _OFF = 1e9
 # Penalties to choose from: on the quadratic, Fourier and random blocks, and on the features that
@@ -64,8 +65,8 @@ def fit_two_samples(
         return Classifier(None, fit_logistic(x, labels, weights))
     validation_key, tuning_key = jax.random.split(key)
     validation = jax.random.bernoulli(validation_key, 1 / 3, seen.shape)
-    basis, ridge, *_ = _tune(x, labels, weights, validation, tuning_key)
-    return Classifier(basis, fit_logistic(basis(x), labels, weights, ridge))
+    basis, ridge, start, *_ = _tune(x, labels, weights, validation, tuning_key)
+    return Classifier(basis, fit_logistic(basis(x), labels, weights, ridge, start=start))
 
 
 def misses_shift(
@@ -135,7 +136,7 @@ def predict_folds(
 
     if model == "linear":
         return _stacked([(*linear(), False)], False)
-    basis, ridge, bent, clear = _tune(x, labels, weights[0], validation, key)
+    basis, ridge, _, bent, clear = _tune(x, labels, weights[0], validation, key)
     if model == "nonlinear":
         return _stacked([(*fit_each(basis(x), ridge), bent)], clear)
     straight = linear()
@@ -150,10 +151,11 @@ def _stacked(forms: list[tuple[Any, ...]], clear: Any) -> Folds:
 
 def _tune(
     x: jax.Array, labels: jax.Array, weights: jax.Array, validation: jax.Array, key: jax.Array
-) -> tuple[Basis, jax.Array, jax.Array, jax.Array]:
-    """A basis, the penalties that predict best on validation rows, and whether they are nonlinear.
+) -> tuple[Basis, jax.Array, jax.Array, jax.Array, jax.Array]:
+    """A basis, the penalties that predict best on validation rows, and their rough coefficients.
 
-    Last is whether they are clearly so: by 0.005 nats a row and one standard error more.
+    Then come whether they are nonlinear, and whether clearly so: by 0.005 nats a row and one
+    standard error more.
     """
     basis_key, rows_key = jax.random.split(key)
     basis = fit_basis(x, weights, basis_key)
@@ -168,24 +170,28 @@ def _tune(
         weights = (weights[rows] > 0) * jnp.minimum(total[-1] / count, 1)
     design = fixed(x)
 
-    def penalties(ridge: jax.Array, weights: jax.Array) -> jax.Array:
-        stands_out = _stands_out(design[:, x.shape[1] :], labels, weights)
-        return jnp.where(stands_out, ridge[3], fixed.spread_over_blocks(ridge[:3]))
+    rows, used = at_most(min(len(x), 2 * len(x) // 3 + 100), (weights > 0) & ~validation)
+    training = design[rows], labels[rows], weights[rows] * used
 
-    def row_losses(ridge: jax.Array) -> jax.Array:
-        training = weights * ~validation
-        fit = fit_logistic(design, labels, training, penalties(ridge, training))
+    def penalties(ridges: jax.Array, design: jax.Array, *rest: jax.Array) -> jax.Array:
+        stands_out = _stands_out(design[:, x.shape[1] :], *rest)
+        return jnp.where(stands_out, ridges[..., 3:], fixed.spread_over_blocks(ridges))
+
+    def attempt(start: jax.Array, ridge: jax.Array) -> tuple[jax.Array, Any]:
+        fit = fit_logistic(*training, ridge, start=start, rough=True)
         # One far outlier must not decide the choice.
-        return optax.sigmoid_binary_cross_entropy(jnp.clip(fit(design), -8, 8), labels)
+        losses = optax.sigmoid_binary_cross_entropy(jnp.clip(fit(design), -8, 8), labels)
+        return fit.coefficients, (fit.coefficients, losses)
 
-    ridges = jnp.array(_RIDGES, x.dtype)
-    losses = jax.lax.map(row_losses, ridges)
+    ridges, zeros = jnp.array(_RIDGES, x.dtype), jnp.zeros(design.shape[1] + 1, x.dtype)
+    _, (fits, losses) = jax.lax.scan(attempt, zeros, penalties(ridges, *training))
     share = weights * validation / jnp.maximum(jnp.sum(weights * validation), 1e-30)
     gains = losses[0] - losses
     gain = dot(gains, share)
     best = jnp.argmax(jnp.nan_to_num(gain))
     stderr = jnp.linalg.norm((gains[best] - gain[best]) * share)
-    return basis, penalties(ridges[best], weights), best > 0, gain[best] > 0.005 + stderr
+    chosen = penalties(ridges[best], design, labels, weights)
+    return basis, chosen, fits[best], best > 0, gain[best] > 0.005 + stderr
 
 
 def _stands_out(features: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:

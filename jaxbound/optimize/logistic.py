@@ -30,7 +30,15 @@ class Logistic(NamedTuple):
         return _logits(x, self.coefficients)
 
 
-def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any = ()) -> Logistic:
+def fit_logistic(
+    x: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array,
+    ridge: Any = (),
+    *,
+    start: jax.Array | None = None,
+    rough: bool = False,
+) -> Logistic:
     """Minimises Σ weight · cross-entropy + ½ Σ ridge · coefficient².
 
     Args:
@@ -39,6 +47,8 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
         weights: Shape (N,). A row of weight zero is not seen.
         ridge: The penalties of the last columns. The other d columns get max(1, d/4) as if
             standardised, so that the prior spread of the logits does not grow with d.
+        start: Coefficients to start from. By default they are zero.
+        rough: Whether to stop within a fraction of a standard error, as suffices to compare fits.
     """
     total = jnp.maximum(jnp.sum(weights), 1e-30)
     # The two sums share no product, which XLA would write out in full.
@@ -55,8 +65,11 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
         residuals = weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)
         return _pull(x, residuals) + penalty * beta
 
-    def solve(_: Any, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _newton(x, labels, weights, penalty, square, start)
+    def solve(_: Any, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)
+        # Newton's step leaves about the square of the decrement, over the number of rows.
+        enough = 0.1 * jnp.sqrt(total) if rough else 0
+        return _newton(x, labels, weights, penalty, square, (beta, logits), enough)
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
         hessian = jax.jacfwd(hessian_times)(jnp.zeros_like(penalty))
@@ -68,8 +81,8 @@ def fit_logistic(x: jax.Array, labels: jax.Array, weights: jax.Array, ridge: Any
 
         return jax.lax.custom_linear_solve(partial(dot, hessian), vector, solve, symmetric=True)
 
-    start = jnp.zeros_like(penalty)
-    beta, unfinished = jax.lax.custom_root(gradient, start, solve, tangent_solve, has_aux=True)
+    beta = jnp.zeros_like(penalty) if start is None else start
+    beta, unfinished = jax.lax.custom_root(gradient, beta, solve, tangent_solve, has_aux=True)
     return Logistic(beta, unfinished < 1)
 
 
@@ -126,14 +139,16 @@ def _newton(
     weights: jax.Array,
     penalty: jax.Array,
     square: jax.Array,
-    start: jax.Array,
+    start: tuple[jax.Array, jax.Array],
+    enough: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Newton's method, whose first steps take the Hessian from some thousands of the rows.
 
-    Those steps cost two products with `x` each, and are usually enough. Returns the coefficients,
-    and the last Newton decrement over the most that counts as converged.
+    Those steps cost two products with `x` each, and usually suffice. `start` holds coefficients and
+    their logits. A Newton decrement below `enough` ends it early. Returns the coefficients, and the
+    last decrement over the most that counts as converged.
     """
-    stride = max(1, len(x) // max(8192, 20 * len(start))) | 1
+    stride = max(1, len(x) // max(8192, 20 * len(penalty))) | 1
     few, few_weights = x[::stride], weights[::stride] * stride
     # Those rows misjudge a rare or heavy-tailed feature, which shows in its mean square.
     whole = square * jnp.sum(weights)
@@ -172,10 +187,11 @@ def _newton(
     def unfinished(state: Any) -> jax.Array:
         count, *_, before, decrement = state
         stalled = (count > _ROUGH_STEPS + 3) & (2 * decrement > before)
-        return (count < _MOST_STEPS) & (decrement > jnp.where(stalled, close, exact))
+        goal = jnp.maximum(jnp.where(stalled, close, exact), enough)
+        return (count < _MOST_STEPS) & (decrement > goal)
 
     far = jnp.asarray(jnp.inf, x.dtype)
-    state = (0, start, jnp.zeros_like(weights), far, far)
+    state = (0, *start, far, far)
     _, beta, *_, decrement = jax.lax.while_loop(unfinished, step, state)
     return beta, decrement / close
 

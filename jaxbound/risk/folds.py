@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbound.core import is_concrete
 from jaxbound.optimize.columns import check_present
+from jaxbound.optimize.rows import shuffled
 
 
 class Groups(NamedTuple):
@@ -63,8 +64,8 @@ def split(key: jax.Array, n: int, groups: Groups | None) -> Split:
     """Splits n rows at random. Without `groups`, each row is a group of its own."""
     order_key, member_key = jax.random.split(key)
     count = n if groups is None else len(groups.sizes)
-    order = jax.random.permutation(order_key, count)
-    place = jnp.zeros_like(order).at[order].set(jnp.arange(count))
+    order = shuffled(order_key, count)
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=order.dtype))
     if groups is None:
         return Split(place, count, order[count // 2 :])
     member = (

@@ -26,6 +26,7 @@ from jaxbound.core import (
 )
 from jaxbound.optimize.loop import Descent, descend, optax_stepper
 from jaxbound.optimize.quasi_newton import quasi_newton
+from jaxbound.optimize.rows import shuffled
 from jaxbound.risk import TargetRisk, importance_weighted, target_risk
 from jaxbound.risk.concentration import DEVIATIONS, concentration_terms
 from jaxbound.risk.inputs import Rows, Scale, check_row_order, read_rows, read_scale, read_setting
@@ -160,17 +161,22 @@ def fit_risk(
     floats, rest = split_parameters(params)
     problem = pack(loss), pack(score or loss), floats, rest, rows, weights, scale, settings
     plan = count, optimizer, whole_number("steps", steps, most=MOST_STEPS)
-    path, initial, held_out, scores = _train(*problem, need_key(key, "split the rows"), *plan)
-    status |= scale.check(**{"loss(params, rows)": initial})
-
-    risk = target_risk(scores, jnp.asarray(weights)[held_out], loss_range=loss_range, **settings)
-    status |= risk.status | flag(path.skipped > 0, Status.SKIPPED_STEPS)
-    unmoved = [(a == b).all() for a, b in zip(floats, path.params[0], strict=True)]
-    status |= flag(jnp.stack(unmoved).all(), Status.STALLED)
-    floats, log_tau = poison(path.params, status)
+    path, initial, held_out, scored = _train(*problem, need_key(key, "split the rows"), *plan)
+    checked = scale.check(**{"loss(params, rows)": initial})
+    risk = target_risk(*scored, loss_range=loss_range, **settings)
+    floats, tau, status = _summary(floats, path, status | checked, risk.status)
     history = {"bound": path.losses, "tau": path.terms}
-    params, tau = rest.unpack(floats), jnp.exp(log_tau)
-    return RiskFit(params, tau, risk, held_out, history, path.skipped, status)
+    return RiskFit(rest.unpack(floats), tau, risk, held_out, history, path.skipped, status)
+
+
+@jax.jit
+def _summary(start: list[jax.Array], path: Descent, status: Any, risk_status: Any) -> Any:
+    """The parameters, τ and the status."""
+    unmoved = jnp.stack([(a == b).all() for a, b in zip(start, path.params[0], strict=True)])
+    status |= risk_status | flag(path.skipped > 0, Status.SKIPPED_STEPS)
+    status |= flag(unmoved.all(), Status.STALLED)
+    floats, log_tau = poison(path.params, status)
+    return floats, jnp.exp(log_tau), status
 
 
 def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
@@ -207,10 +213,11 @@ def _train(
     count: int,
     optimizer: Any,
     steps: int,
-) -> tuple[Descent, jax.Array, jax.Array, jax.Array]:
-    """The descent, the losses at its start, the held-out indices, and the scores there."""
-    held_out, training = jnp.split(jax.random.permutation(key, len(weights)), [count])
+) -> tuple[Descent, jax.Array, jax.Array, tuple[jax.Array, jax.Array]]:
+    """The descent, the losses at its start, the held-out indices, and their scores and weights."""
+    held_out, training = jnp.split(shuffled(key, len(weights)), [count])
     seen, unseen = (jax.tree.map(lambda a, i=i: a[i], rows) for i in (training, held_out))
+    seen_weights = weights[training]
 
     def losses(floats: list[jax.Array]) -> jax.Array:
         return as_floats("loss(params, rows)", loss.unpack()(rest.unpack(floats), seen), ndim=1)
@@ -218,7 +225,7 @@ def _train(
     def bound(trained: Any, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         tau = jnp.exp(trained[1])
         given: dict[str, Any] = settings | {"tau": tau, "loss_range": scale}
-        return risk_loss(losses(trained[0]), weights[training], **given), tau
+        return risk_loss(losses(trained[0]), seen_weights, **given), tau
 
     def scales(trained: Any) -> Any:
         values, pull_back = jax.vjp(lambda floats: losses(floats) / scale.span, trained[0])
@@ -230,4 +237,4 @@ def _train(
         stepper = optax_stepper(optimizer or default_adam(steps), keep_best=True)
     path = descend(bound, (floats, jnp.log(jnp.asarray(len(training), float)) / 3), stepper, steps)
     scores = score.unpack()(rest.unpack(path.params[0]), unseen)
-    return path, losses(floats), held_out, scores
+    return path, losses(floats), held_out, (scores, weights[held_out])
