@@ -4,38 +4,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import log_ndtr
+import numpy as np
 
 from jaxbound.distributions.blend import Blend
-from jaxbound.distributions.draws import builtin_name
-from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.problem import Problem
-
-# The log CDF of the standard member, for location-scale families that are symmetric about zero.
-_LOG_CDFS: dict[str, Any] = {
-    "Normal": log_ndtr,
-    "Logistic": jax.nn.log_sigmoid,
-    "Laplace": lambda z: jnp.where(
-        z < 0, z - jnp.log(2), jnp.log1p(-jnp.exp(-jnp.where(z < 0, 0, z)) / 2)
-    ),
-    "Cauchy": lambda z: jnp.log(jnp.arctan2(1, -z) / jnp.pi),
-}
+from jaxbound.divergences.tails import LEAST_MASS, has_tails, log_tails
 
 
 def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
     """For the bins between `edges`, closed on the left and open-ended; and whether it converged.
 
-    Normal, logistic, Laplace and Cauchy laws and their mixtures come from the CDF, however far away
-    they lie. Any other law is integrated, which needs no CDF and is differentiable in every
-    parameter, down to masses of 1e-300.
+    The laws in `tails` and their mixtures come from the CDF, however far away they lie. Any other
+    law is integrated, which is differentiable in every parameter, down to masses of 1e-300.
     """
-    if _is_symmetric(law):
-        return _symmetric(law, edges), jnp.array(True)
-    if isinstance(law, Blend) and all(map(_is_symmetric, law.stacks)):
-        logs = [jax.vmap(_symmetric, (0, None))(stack, edges) for stack in law.stacks]
+    if has_tails(law):
+        return _from_tails(law, edges), jnp.array(True)
+    if isinstance(law, Blend) and all(map(has_tails, law.stacks)):
+        logs = [jax.vmap(_from_tails, (0, None))(stack, edges) for stack in law.stacks]
         tables: list[Law] = [Table.from_logits(rows) for rows in logs]
         mixed: Any = Blend.of(tables, list(law.sizes), law.weights, dtype).simplified()
         return mixed.log_probs, jnp.array(True)
@@ -51,22 +39,18 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
 
     problem = Problem((law, edges), log_densities, terms, [law], breaks=edges)
     sums, converged = deterministic.solve(problem, None, dtype)
-    return jnp.log(sums.values + 1e-300), converged
+    return jnp.log(sums.values + LEAST_MASS), converged
 
 
-def _is_symmetric(law: Law) -> bool:
-    return isinstance(law, Family) and builtin_name(law.dist) in _LOG_CDFS
-
-
-def _symmetric(law: Any, edges: jax.Array) -> jax.Array:
-    z = (edges - law.dist.loc) / law.dist.scale
-    log_cdf = _LOG_CDFS[builtin_name(law.dist)]
-    below, above = log_cdf(z), log_cdf(-z)
-    # Subtract in whichever tail the bin lies, where both terms are small and keep their digits.
-    right = z[:-1] + z[1:] > 0
-    larger, smaller = (
-        jnp.where(right, above[:-1], below[1:]),
-        jnp.where(right, above[1:], below[:-1]),
-    )
-    inner = larger + jnp.log(-jnp.expm1(jnp.minimum(smaller - larger, -1e-300)))
-    return jnp.concatenate([below[:1], inner, above[-1:]])
+def _from_tails(law: Law, edges: jax.Array) -> jax.Array:
+    # The outer edges are repeated to stand for ±∞, since XLA does not vectorise a concatenation.
+    upper, logs = log_tails(law, jnp.pad(edges, 1, "edge"))
+    place = np.arange(len(logs))
+    upper = (upper | (place == place[-1])) & (place > 0)
+    logs = jnp.where((place == 0) | (place == place[-1]), -jnp.inf, logs)
+    # A bin on one side of the median is the difference of two tails, and one across it is the rest.
+    a, b, across = logs[:-1], logs[1:], upper[1:] & ~upper[:-1]
+    outer = jnp.where(across, 0, jnp.where(upper[:-1], a, b))
+    inner = jnp.where(upper[:-1], b, a)
+    share = -jnp.expm1(inner - outer) - jnp.where(across, jnp.exp(b), 0)
+    return outer + jnp.log(jnp.maximum(share, LEAST_MASS))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from jaxbound.core import is_concrete
+from jaxbound.core import as_floats, is_concrete
 from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions.batch import Batch, map_members
@@ -85,9 +85,8 @@ def binned(distribution: dist.Distribution, edges: Any) -> dist.Distribution:
     """
     if edges is None:
         return distribution
-    if is_concrete(edges):
-        edges = as_edges("edges", edges)
-    logits = _logits(box_distribution("distribution", distribution), jnp.asarray(edges, float))
+    edges = as_floats("edges", as_edges("edges", edges) if is_concrete(edges) else edges, ndim=1)
+    logits = _logits(box_distribution("distribution", distribution), edges)
     return dist.CategoricalLogits(logits, validate_args=False)
 
 
