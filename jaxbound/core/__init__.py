@@ -11,6 +11,7 @@ from jaxbound.core.checks import (
     choose,
     is_concrete,
     need_key,
+    optional_key,
     poison,
     whole_number,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "is_concrete",
     "merge",
     "need_key",
+    "optional_key",
     "poison",
     "result",
     "static",

@@ -39,11 +39,18 @@ class Rule(NamedTuple):
         place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
         raise ValueError(f"{name} must be {self.wording}, but got {value[index]}{place}.")
 
+    def read(self, name: str, value: Any, *, ndim: int | None = None) -> Any:
+        """`value` as floats, checked if it is concrete. The caller must spoil a bad traced one."""
+        value = as_floats(name, value, ndim=ndim)
+        if not isinstance(value, jax.core.Tracer):
+            self.check(name, value, Status.OK)
+        return value
+
 
 def _extremes(value: np.ndarray) -> Iterable[Any]:
     """The least and the greatest entry, or NaN if there is one."""
     if value.size <= 2:
-        return value.flat
+        return value.ravel().tolist()
     return np.minimum.reduce(value, None), np.maximum.reduce(value, None)
 
 
@@ -131,3 +138,8 @@ def need_key(key: Any, reason: str) -> jax.Array:
     elif dtype == np.uint32 and shape == (2,):
         return jax.random.wrap_key_data(key)
     raise ValueError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}.")
+
+
+def optional_key(key: Any) -> jax.Array | None:
+    """One random key, or None."""
+    return None if key is None else need_key(key, "sample")

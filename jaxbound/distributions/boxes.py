@@ -79,7 +79,7 @@ def box_distribution(name: str, value: Any) -> Box:
 
 
 def _take_apart(value: Any) -> Box:
-    cls = type(value)
+    cls: Any = type(value)
     parameters, ignored = getattr(cls, "arg_constraints", ()), _ignored(cls)
     settings, fields = [], {}
     for name, item in vars(value).items():
