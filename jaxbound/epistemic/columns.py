@@ -31,19 +31,22 @@ def numbers(name: str, column: Any) -> np.ndarray:
 
 
 def matrix(name: str, rows: Any) -> np.ndarray:
-    """Rows × columns of finite numbers, from a data frame, a matrix or a single column."""
+    """Rows × columns of finite numbers, from a data frame, a matrix or a single column.
+
+    Each column is contiguous, since NumPy is several times slower along a short last axis.
+    """
     if hasattr(rows, "columns"):
-        return np.column_stack([numbers(name, rows[column]) for column in rows.columns])
+        return np.stack([numbers(name, rows[column]) for column in rows.columns]).T
     if np.ndim(rows) != 2:
         return numbers(name, rows)[:, None]
-    columns = enumerate(np.asanyarray(rows).T)
-    return np.column_stack([numbers(f"{name} (column {i})", column) for i, column in columns])
+    columns = enumerate(np.asanyarray(rows).T.copy())
+    return np.stack([numbers(f"{name} (column {i})", column) for i, column in columns]).T
 
 
 def plain(labels: Iterable[Any]) -> tuple[Any, ...]:
     """Labels as Python objects."""
     listed = labels.tolist() if hasattr(labels, "tolist") else labels
-    return tuple(label.item() if hasattr(label, "item") else label for label in listed)
+    return tuple([label.item() if hasattr(label, "item") else label for label in listed])
 
 
 def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], np.ndarray]:

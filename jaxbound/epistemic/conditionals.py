@@ -48,17 +48,19 @@ def fit(
 def _whitened(x: np.ndarray, at: np.ndarray) -> list[np.ndarray]:
     """An intercept, and features that are uncorrelated with variance one over the rows of x."""
     centre, spread = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
-    _, singular, axes = np.linalg.svd((x - centre) / spread / len(x) ** 0.5, full_matrices=False)
+    scaled = [(a - centre) / spread for a in (x, at)]
+    _, singular, axes = np.linalg.svd(np.linalg.qr(scaled[0], "r") / len(x) ** 0.5, False)
     kept = singular > 1e-7
     rotation = axes[kept].T / singular[kept]
-    return [np.column_stack([np.ones(len(a)), (a - centre) / spread @ rotation]) for a in (x, at)]
+    return [np.vstack([np.ones(len(a)), rotation.T @ a.T]).T.copy() for a in scaled]
 
 
 def _by_task(rows: np.ndarray, task: np.ndarray) -> Any:
     """The design of all the tasks' models side by side: rows × (tasks · features)."""
     size = rows.shape[1]
-    columns = task[:, None] * size + np.arange(size)
-    return sparse.csr_array((rows.ravel(), columns.ravel(), np.arange(len(rows) + 1) * size))
+    columns = np.arange((task.max() + 1) * size).reshape(-1, size).take(task, 0)
+    starts, shape = np.arange(len(rows) + 1) * size, (len(rows), (task.max() + 1) * size)
+    return sparse.csr_array((rows.ravel(), columns.ravel(), starts), shape)
 
 
 def _linear(

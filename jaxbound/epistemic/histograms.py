@@ -33,6 +33,13 @@ def as_edges(name: str, edges: Any) -> np.ndarray:
     return edges
 
 
+def bin_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The bin of each value. Among few edges, comparing with all is far faster than a search."""
+    if len(edges) > 127:
+        return np.searchsorted(edges, values, side="right")
+    return sum((values >= edge).view(np.int8) for edge in edges)  # type: ignore[return-value]
+
+
 def count(task: np.ndarray, outcome: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """How many rows each task has with each outcome."""
     require_rows(values=outcome, groups=task)

@@ -87,13 +87,8 @@ class NormalInverseGamma(dist.Distribution):
             raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")
         status = FINITE.check("x", x, Status.INVALID_DATA)
         status |= FINITE.check("y", y, Status.INVALID_DATA)
-        loc, scale_tril, squares = _update(self.loc, self.scale_tril, x, y, status)
-        return NormalInverseGamma(
-            loc,
-            concentration=self.concentration + learn_variance * len(y) / 2,
-            rate=self.rate + learn_variance * squares / 2,
-            scale_tril=scale_tril,
-        )
+        prior = self.loc, self.scale_tril, self.concentration, self.rate
+        return NormalInverseGamma(**_update(prior, x, y, float(learn_variance), status))
 
     def predictive(self, x: Any) -> dist.Distribution:
         """The Student-t distribution of y at `x`, whose last axis has d entries."""
@@ -138,16 +133,23 @@ def _matmul(a: Any, b: Any) -> jax.Array:
 
 
 @jax.jit
-def _update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array, status: Any) -> Any:
-    """The new mean, the new Cholesky factor of V, and the penalised sum of squared residuals."""
+def _update(prior: Any, x: jax.Array, y: jax.Array, learns: Any, status: Any) -> dict[str, Any]:
+    """The posterior's parameters. `learns` is 0 to leave those of σ² as they are, and else 1."""
 
-    def update(loc: jax.Array, scale_tril: jax.Array, x: jax.Array, y: jax.Array) -> Any:
-        design, rest, identity = x @ scale_tril, y - x @ loc, jnp.eye(len(loc))
+    def update(prior: Any, x: jax.Array, y: jax.Array) -> dict[str, Any]:
+        loc, scale_tril, concentration, rate = prior
+        rest, identity = y - _matmul(x, loc), jnp.eye(len(loc))
+        precision = identity + scale_tril.T @ _matmul(x.T, x) @ scale_tril
         # Factoring the precision as U Uᵀ, with U upper triangular, leaves V's factor lower.
-        upper = jnp.linalg.cholesky((identity + design.T @ design)[::-1, ::-1])[::-1, ::-1]
+        upper = jnp.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1]
         root = solve_triangular(upper, identity).T
-        step = root @ (root.T @ (design.T @ rest))
-        squares = ((rest - design @ step) ** 2).sum() + step @ step
-        return loc + scale_tril @ step, scale_tril @ root, squares
+        step = root @ (root.T @ (_matmul(rest, x) @ scale_tril))
+        residuals = rest - _matmul(x, scale_tril @ step)
+        return {
+            "loc": loc + scale_tril @ step,
+            "scale_tril": scale_tril @ root,
+            "concentration": concentration + learns * len(y) / 2,
+            "rate": rate + learns * (residuals @ residuals + step @ step) / 2,
+        }
 
-    return poison(in_float64(update, loc, scale_tril, x, y), status)
+    return poison(in_float64(update, prior, x, y), status)

@@ -101,7 +101,7 @@ class Tasks:
         else:
             bins = histograms.quantile_edges(values, bins) if np.ndim(bins) == 0 else bins
             edges = histograms.as_edges("bins", bins)
-            outcome = np.searchsorted(edges, columns.numbers("values", values), side="right")
+            outcome = histograms.bin_of(columns.numbers("values", values), edges)
             size = len(edges) + 1
         counts = histograms.count(task, outcome, (len(labels), size))
         shares = dist.Categorical(probs=counts / counts.sum(1, keepdims=True), validate_args=False)
@@ -190,6 +190,11 @@ class Tasks:
     def weights(self) -> jax.Array:
         """The weights, which sum to one."""
         return self.barycenter.weights
+
+    @property
+    def raw_weights(self) -> Any:
+        """The weights before they are scaled to sum to one."""
+        return self.barycenter._weights
 
     @property
     def discrete(self) -> bool:
