@@ -1,6 +1,6 @@
 """Many TV distances from shared points, at a cost linear in the number of tasks.
 
-The distances are between a few named laws, and from two of them to each component of a mixture.
+The distances are between a few named laws, and from some of them to each component of a mixture.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxbound.core import need_key
 from jaxbound.core.gradients import clamp, graft
+from jaxbound.core.staging import unfused
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.kernels import tuning
@@ -23,10 +24,11 @@ from jaxbound.divergences.problem import Problem
 from jaxbound.divergences.sampling import Design, Points, first_order
 
 Pairs = Sequence[tuple[int, int]]
+_FEW_OUTCOMES = 24  # Up to this many are added one by one, which XLA vectorises across the rows.
 
 
 class Distances(NamedTuple):
-    """One value for each pair asked for, then K from the first law, then K from the mixture."""
+    """One value for each pair asked for, then K from each origin."""
 
     values: jax.Array
     errors: jax.Array
@@ -39,50 +41,67 @@ def is_sampled(laws: Sequence[Law]) -> bool:
 
 
 def distances(
-    named: Sequence[Law], mixture: Blend, pairs: Pairs, key: Any, options: Options
+    named: Sequence[Law],
+    mixture: Blend,
+    pairs: Pairs,
+    origins: Sequence[int],
+    key: Any,
+    options: Options,
 ) -> Distances:
-    """TV for `pairs` of indices into `(*named, mixture)`, and to the mixture's components."""
-    laws = [*named, mixture]
+    """TV for `pairs` of indices into `(*named, mixture)`, and from `origins` to each component."""
+    laws, asked = [*named, mixture], _Asked(pairs, origins)
     for law in laws:
         if law.traits.refusal:
             raise ValueError(f"A distribution has no usable density: {law.traits.refusal}.")
     if all(isinstance(law, Table) for law in (*named, mixture.simplified())):
-        found = _of_tables(named, mixture, pairs)
+        found = _of_tables(named, mixture, asked)
     elif is_sampled(laws):
         key = need_key(key, "estimate distances between multivariate distributions by sampling")
-        found = _by_sampling(laws, pairs, key, options.budget or 2**14 * len(laws))
+        found = _by_sampling(laws, asked, key, options.budget or 2**14 * len(laws))
     else:
-        found = _by_rule(named, mixture, pairs, options)
+        found = _by_rule(named, mixture, asked, options)
     return Distances(
         clamp(found.values, 0, 1), jax.lax.stop_gradient(found.errors), found.converged
     )
 
 
-def _differences(named: Any, components: jax.Array, weights: jax.Array, pairs: Pairs) -> jax.Array:
-    """Half of each difference of densities, in the order of `Distances`."""
-    rows = [*named, weights @ components]
-    between = jnp.stack([rows[i] - rows[j] for i, j in pairs])
-    return jnp.concatenate([between, rows[0] - components, rows[-1] - components]) / 2
+class _Asked(NamedTuple):
+    pairs: Pairs
+    origins: Sequence[int]
+
+    def apply(self, join: Any, named: Any, components: jax.Array, weights: jax.Array) -> jax.Array:
+        """`join` of the two sides of each distance, in the order of `Distances`."""
+        rows = [*named, unfused(weights @ components)]
+        between = [join(rows[i], rows[j])[None] for i, j in self.pairs]
+        return jnp.concatenate([*between, *(join(rows[i], components) for i in self.origins)])
 
 
-def _of_tables(named: Sequence[Any], mixture: Any, pairs: Pairs) -> Distances:
+def table_tv(p: jax.Array, q: jax.Array, axis: int = -1) -> jax.Array:
+    """The TV between masses along `axis`, with a zero derivative where two are equal."""
+    total = (jnp.sign(p - q) * (p - q)).sum(axis)
+    if p.shape[axis] <= _FEW_OUTCOMES:
+        cells = (jnp.unstack(jax.lax.stop_gradient(side), axis=axis) for side in (p, q))
+        total = graft(sum(jnp.abs(a - b) for a, b in zip(*cells, strict=True)), total)
+    return total / 2
+
+
+def _of_tables(named: Sequence[Any], mixture: Any, asked: _Asked) -> Distances:
     components = jnp.concatenate([table.probs for table in mixture.stacks])
     if len(sizes := {len(law.probs) for law in named} | {components.shape[1]}) > 1:
         raise ValueError(f"The distributions have different numbers of outcomes: {sorted(sizes)}.")
-    gaps = _differences([law.probs for law in named], components, mixture.weights, pairs)
-    values = (jnp.sign(gaps) * gaps).sum(1)
+    values = asked.apply(table_tv, [law.probs for law in named], components, mixture.weights)
     return Distances(values, jnp.zeros_like(values), jnp.array(True))
 
 
-def _by_rule(named: Sequence[Law], mixture: Blend, pairs: Pairs, options: Options) -> Distances:
+def _by_rule(named: Sequence[Law], mixture: Blend, asked: _Asked, options: Options) -> Distances:
     def log_densities(params: Any, x: jax.Array, kind: int) -> jax.Array:
         named, mixture = params
         components = mixture.reduce_components(lambda logs, cost: logs((x, None)), kind)
         return jnp.concatenate([jnp.stack([law.log_density(x, kind) for law in named]), components])
 
     def terms(params: Any, logs: jax.Array, log_weight: jax.Array, x: jax.Array) -> jax.Array:
-        masses = jnp.exp(logs)
-        return _differences(masses[: len(named)], masses[len(named) :], params[1].weights, pairs)
+        own, parts = jnp.split(jnp.exp(logs), [len(named)])
+        return asked.apply(jnp.subtract, own, parts, params[1].weights) / 2
 
     # A component with no weight still has a distance, so its atoms must be listed.
     even = dataclasses.replace(mixture, weights=jnp.ones_like(mixture.weights))
@@ -91,26 +110,21 @@ def _by_rule(named: Sequence[Law], mixture: Blend, pairs: Pairs, options: Option
     values = sums.values
     if any(law.traits.moving for law in problem.laws):
         own, parts = jnp.split(sums.masses, [len(named)])
-        rows = [*own, mixture.weights @ parts]
-        totals = [
-            jnp.stack([rows[i] + rows[j] for i, j in pairs]),
-            rows[0] + parts,
-            rows[-1] + parts,
-        ]
-        values = graft(values, values - jnp.concatenate(totals) / 2)
+        values = graft(values, values - asked.apply(jnp.add, own, parts, mixture.weights) / 2)
     return Distances(values, sums.errors, converged)
 
 
-def _by_sampling(laws: list[Any], pairs: Pairs, key: jax.Array, budget: int) -> Distances:
+def _by_sampling(laws: list[Any], asked: _Asked, key: jax.Array, budget: int) -> Distances:
     """Pairs use all the points. Components use TV = 1 - E_p min(1, q/p) on the points of p alone,
     which stays in [0, 1] even when no point falls inside a narrow component."""
     design, motion = Design.of(laws, budget, quasi=True), motion_of(laws)
+    pairs, origins = asked.pairs, [row % len(laws) for row in asked.origins]
 
     def replicates(key: jax.Array) -> Any:
         points = design.points(laws, motion, key)
         masses = jnp.exp(first_order(points.logs))
         gaps = jnp.stack([masses[i] - masses[j] for i, j in pairs])
-        overlaps = [_overlaps(laws[-1], points, row, design) for row in (0, len(laws) - 1)]
+        overlaps = [_overlaps(laws[-1], points, row, design) for row in origins]
         means = map(design.by_replicate, (jnp.sign(gaps) * gaps, masses, points.lost * 1.0))
         return *means, 1 - jnp.hstack(overlaps)
 

@@ -10,8 +10,10 @@ from numpyro.distributions import Distribution
 from jaxbound.core import UNIT, Status, as_floats, poison
 from jaxbound.distributions import Mixture
 from jaxbound.divergences import Estimate, tv
-from jaxbound.epistemic.decomposition import Decomposition, decompose, require_decomposition
+from jaxbound.divergences.api import raise_if_invalid
+from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
 from jaxbound.epistemic.tasks import Tasks
+from jaxbound.epistemic.terms import Question, ask, measure
 
 
 def parameter_convergence(
@@ -57,10 +59,20 @@ def expected_convergence(
         key: A random key, for outcomes in several dimensions.
         num_samples: The budget of points.
     """
-    d = decompose(best, Tasks.from_mixture(predictor), key=key, num_samples=num_samples)
-    stderr = (d.tasks.weights * d.stderr.errors).sum()
+    question = ask(best, Tasks.from_mixture(predictor), None, None, key, num_samples)
+    value, stderr, status = _mean_error(question)
+    raise_if_invalid(
+        status, {"best": question.boxes["predictor"], "predictor": question.boxes["source"]}
+    )
     method = "qmc" if predictor.event_shape else "quadrature"
-    return Estimate(d.mean_error, stderr, d.status, "expected_convergence", method)
+    return Estimate(value, stderr, status, "expected_convergence", method)
+
+
+@jax.jit
+def _mean_error(question: Question) -> tuple[jax.Array, ...]:
+    found = measure(question, ("errors",))
+    value, stderr = ((found.weights * terms.errors).sum() for terms in (found.terms, found.stderr))
+    return value, stderr, found.status
 
 
 def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decomposition:

@@ -1,6 +1,6 @@
 """Tasks as rows of one table of masses, for questions about all sets or all pairs of tasks.
 
-Everything here runs inside `in_float64`.
+The tables are made inside `in_float64`.
 """
 
 import dataclasses
@@ -21,9 +21,14 @@ from jaxbound.distributions.law import VANISHING, Law, take
 from jaxbound.divergences import methods
 from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.sampling import Design, kind_argument
+from jaxbound.divergences.shared import table_tv
 
 MOST_ENTRIES = 2**28
-CANDIDATES = 16  # Pairs that a search on the table hands on, to be measured accurately.
+
+
+def key_or_fixed(key: jax.Array | None) -> jax.Array:
+    """A key for randomness that only places integration points or simulates a reference."""
+    return jax.random.key(0) if key is None else key
 
 
 def as_blends(boxed: Box) -> Batch:
@@ -120,39 +125,50 @@ def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
     return table / jnp.maximum(table.sum(1, keepdims=True), 1e-100)
 
 
-def distances_to(row: jax.Array, table: jax.Array) -> jax.Array:
-    """The TV from one row to each row of a table."""
-    return jnp.abs(table - row).sum(1) / 2
-
-
 def farthest(table: jax.Array, alive: jax.Array, enough: Any) -> tuple[jax.Array, jax.Array]:
-    """For each living row, the distance to the farthest other and its index.
+    """For each living row, the distance to the farthest row that was visited, and its index.
 
-    Rows are visited from the outside in. Those that cannot be in the farthest pair keep a distance
-    of zero, as do all that remain once some distance is `enough`.
+    Rows are visited from the outside in, until the rest cannot hold the farthest pair, or some
+    distance is `enough`.
     """
-    radii = jnp.where(alive, distances_to(table.mean(0), table), -1)
-    order = jnp.argsort(-radii)
 
     def worthwhile(state: Any) -> jax.Array:
-        step, found, _ = state
-        reach = jnp.minimum(2 * radii[order[step]], enough)
-        return (step < len(table)) & (found.max() < reach)
+        radii, found, _ = state
+        return found.max() < jnp.minimum(2 * radii.max(), enough)
 
     def visit(state: Any) -> Any:
-        step, found, partners = state
-        row = order[step]
-        gaps = jnp.where(alive, distances_to(table[row], table), -1)
-        return step + 1, found.at[row].set(gaps.max()), partners.at[row].set(gaps.argmax())
+        radii, found, partners = state
+        row = radii.argmax()
+        gaps = jnp.where(alive, table_tv(table[row, :, None], columns, 0), 0)
+        partners = jnp.where(gaps > found, row, partners)
+        return radii.at[row].set(-1), jnp.maximum(found, gaps), partners
 
-    start = (0, jnp.zeros_like(radii), jnp.arange(len(table)))
+    columns = table.T  # With the tasks last, a sum over a few cells is vectorised across them.
+    radii = jnp.where(alive, table_tv(table.mean(0), table), -1)
+    start = (radii, jnp.zeros_like(radii), jnp.arange(len(table)))
     return jax.lax.while_loop(worthwhile, visit, start)[1:]
+
+
+def nearest(rows: jax.Array, table: jax.Array, alive: jax.Array, same: float) -> jax.Array:
+    """For each of the `rows`, the first living row of the table within `same`, or the nearest."""
+
+    def visit(state: Any, given: Any) -> Any:
+        (found, partners), (index, row, living) = state, given
+        gaps = jnp.where(living, jnp.maximum(table_tv(row[:, None], columns, 0), same), 2)
+        return (jnp.minimum(found, gaps), jnp.where(gaps < found, index, partners)), None
+
+    columns = rows.T
+    start = jnp.full(len(rows), 2, rows.dtype), jnp.zeros(len(rows), jnp.int32)
+    return jax.lax.scan(visit, start, (jnp.arange(len(table), dtype=jnp.int32), table, alive))[0][1]
 
 
 def between(
     batches: Sequence[Batch], rows: Sequence[jax.Array], key: jax.Array, dtype: str
 ) -> jax.Array:
     """The TV between pairs of tasks, one of each batch, by the methods of `tv`."""
+    if is_tabular(batches):
+        first, second = (masses([b], key, 0)[own] for b, own in zip(batches, rows, strict=True))
+        return table_tv(first, second)
     shape = common_shape(first=batches[0].shape, second=batches[1].shape)
     options = methods.Options("auto", None, dtype)
 
@@ -164,7 +180,7 @@ def between(
         keys = key if shape == () else jax.random.split(key, shape)
         return map_members(at_point, list(batches), keys, group=64).mean()
 
-    return jax.lax.map(pair, tuple(rows))
+    return jax.lax.map(jax.checkpoint(pair, prevent_cse=False), tuple(rows))
 
 
 def _component(blend: Blend, index: jax.Array) -> Law:

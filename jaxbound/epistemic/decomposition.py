@@ -7,27 +7,13 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution
 
-from jaxbound.core import (
-    FINITE,
-    OPEN_UNIT,
-    Result,
-    Status,
-    as_floats,
-    choose,
-    is_concrete,
-    need_key,
-    result,
-    static,
-    whole_number,
-)
-from jaxbound.distributions.boxes import box_distribution
-from jaxbound.divergences.api import options_for, raise_if_invalid
+from jaxbound.core import FINITE, OPEN_UNIT, Result, choose, result, static, whole_number
+from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic import report
-from jaxbound.epistemic.binning import shared_edges
-from jaxbound.epistemic.evidence import METHODS, Evidence, evaluate
+from jaxbound.epistemic.evidence import METHODS, Evidence, evaluate, read_confidence
 from jaxbound.epistemic.spread import variability
-from jaxbound.epistemic.tasks import Tasks, require_tasks
-from jaxbound.epistemic.terms import Terms, measure
+from jaxbound.epistemic.tasks import Tasks
+from jaxbound.epistemic.terms import Question, Terms, ask, measure
 
 
 @result
@@ -106,9 +92,7 @@ class Decomposition(Result):
                 of tasks that might have been drawn. It is 1 when there are too few tasks.
             learner_view: Whether Δ has D_learner in place of D, which is never looser.
         """
-        delta = as_floats("delta", delta)
-        if is_concrete(delta):
-            OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
+        delta = OPEN_UNIT.read("delta", delta)
         return self._evaluate(delta, method, confidence, learner_view, tail=False)
 
     def tail_probability(
@@ -120,9 +104,7 @@ class Decomposition(Result):
         learner_view: bool = False,
     ) -> jax.Array:
         """A bound on Pr(e > margin) for a new task: the inverse of `margin`, with its standing."""
-        margin = as_floats("margin", margin)
-        if is_concrete(margin):
-            FINITE.check("margin", margin, Status.INVALID_SETTING)
+        margin = FINITE.read("margin", margin)
         return self._evaluate(margin, method, confidence, learner_view, tail=True)
 
     @property
@@ -171,16 +153,11 @@ class Decomposition(Result):
         if self.errors.ndim > 1:  # A batch of results from vmap, whose axes come first.
             return jax.vmap(lambda d: d._evaluate(at, method, confidence, learner_view, tail))(self)
         published = choose("method", method, METHODS) == "published"
-        if confidence is not None:
-            if published:
-                raise ValueError('The "published" margin is no guarantee, so it has no confidence.')
-            confidence = as_floats("confidence", confidence, ndim=0)
-            if is_concrete(confidence):
-                OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
+        confidence = read_confidence(confidence, method)
         evidence = Evidence(
             errors=self.errors,
             deviations=self.deviations,
-            weights=self.tasks.weights,
+            weights=self.tasks.raw_weights,
             terms=(self.bias, self.convergence, self.learner_shift if learner_view else self.shift),
             predictor_to_source=self.predictor_to_source,
             variability=variability(self.tasks).lower if published else None,
@@ -214,40 +191,12 @@ def decompose(
         key: A random key. Only multivariate distributions need one.
         num_samples: The whole budget of points.
     """
-    given = {
-        "predictor": predictor,
-        "best": best,
-        "source": require_tasks("source", source).barycenter,
-    }
-    if target is not None:
-        given["target"] = require_tasks("target", target).barycenter
-    boxes = {
-        name: box_distribution(name, d)
-        for name, d in given.items()
-        if name != "best" or d is not None
-    }
-    key = None if key is None else need_key(key, "sample")
-    tasks = source if target is None else target
-    edges, options = shared_edges(source, target), options_for("auto", num_samples)
-    categories = source.categories or tasks.categories or ()
-    coded = categories != tuple(range(len(categories)))
-    terms, stderr, least_probability, status = measure(boxes, edges, key, options, coded)
-    raise_if_invalid(status, boxes)
-    learner_shift, dispersion, mean_error = _derived(terms, tasks.weights)
+    question = ask(predictor, source, target, best, key, num_samples)
+    found = _summarise(question)
+    raise_if_invalid(found["status"], question.boxes)
     return Decomposition(
-        bias=terms.bias,
-        convergence=terms.convergence,
-        shift=terms.shift,
-        learner_shift=learner_shift,
-        predictor_to_source=terms.predictor_to_source,
-        errors=terms.errors,
-        deviations=terms.deviations,
-        dispersion=dispersion,
-        mean_error=mean_error,
-        least_probability=least_probability,
-        stderr=stderr,
-        status=status,
-        tasks=tasks,
+        **found,
+        tasks=source if target is None else target,
         source=source,
         held_out=target is not None,
         has_best=best is not None,
@@ -255,9 +204,13 @@ def decompose(
 
 
 @jax.jit
-def _derived(terms: Terms, weights: jax.Array) -> tuple[jax.Array, ...]:
-    dispersion, mean_error = ((weights * a).sum() for a in (terms.deviations**2, terms.errors))
-    return terms.best_to_target - terms.bias, dispersion, mean_error
+def _summarise(question: Question) -> dict[str, Any]:
+    answer = measure(question)
+    return answer.terms.summary(answer.weights) | {
+        "least_probability": answer.least_probability,
+        "stderr": answer.stderr,
+        "status": answer.status,
+    }
 
 
 def require_decomposition(value: Any) -> Decomposition:

@@ -18,8 +18,8 @@ METHODS = ("quantile", "cvar", "cantelli", "markov", "published")
 class Evidence:
     """All that a margin depends on, whatever the tasks' family.
 
-    `terms` add up to Δ. `variability` is None unless the method is "published". `seen` says that
-    the tasks are a sample which the predictor may have been fitted to.
+    `weights` need not sum to one, and `terms` add up to Δ. `variability` is None unless the method
+    is "published". `seen` says that the tasks are a sample which the predictor may have seen.
     """
 
     errors: jax.Array
@@ -30,6 +30,15 @@ class Evidence:
     variability: Any
     population: bool = static()
     seen: bool = static()
+
+
+def read_confidence(confidence: Any, method: str) -> Any:
+    """A checked confidence for a margin by this method, or None."""
+    if confidence is None:
+        return None
+    if method == "published":
+        raise ValueError('The "published" margin is no guarantee, so it has no confidence.')
+    return OPEN_UNIT.read("confidence", confidence, ndim=0)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -49,7 +58,7 @@ def evaluate(e: Evidence, at: jax.Array, confidence: Any, method: str, tail: boo
             rule = margins.quantile_tail if tail else margins.quantile
             value = rule(_rounded(_scores(e, unseen), dtype), weights, unseen, at)
         else:
-            value = _among_these(e, at, method, tail)
+            value = _among_these(e, at, method, tail, dtype)
         return spoil(value, bad, (e.terms, e.errors, e.deviations, at))
 
     def many(e: Evidence, confidence: Any, at: jax.Array) -> jax.Array:
@@ -58,11 +67,11 @@ def evaluate(e: Evidence, at: jax.Array, confidence: Any, method: str, tail: boo
     return in_float64(many, e, confidence, at)
 
 
-def _among_these(e: Evidence, at: jax.Array, method: str, tail: bool) -> jax.Array:
+def _among_these(e: Evidence, at: jax.Array, method: str, tail: bool, dtype: Any) -> jax.Array:
     """The margin or tail for a task drawn from these tasks, as if they were the population."""
     weights = e.weights / e.weights.sum()
     if method == "cvar":
-        return (margins.cvar_tail if tail else margins.cvar)(e.errors, weights, at)
+        return (margins.cvar_tail if tail else margins.cvar)(e.errors.astype(dtype), weights, at)
     mean = weights @ e.deviations * (method == "cantelli")
     spread = e.variability if method == "published" else weights @ (e.deviations - mean) ** 2
     moment = margins.moment_tail if tail else margins.moment_margin
@@ -105,7 +114,7 @@ def _with_confidence(
         if method == "quantile":
             share = margins.quantile_tail(scores, weights, none, at)
         else:
-            share = _among_these(e, at - extra, method, True)
+            share = _among_these(e, at - extra, method, True, dtype)
         count = jnp.floor(n * share + 1e-6)
         return jnp.where(at >= 1, 0, margins.confident_level(draws, count, risk))
     count = margins.confident_count(draws, len(weights), at, risk)
@@ -113,11 +122,11 @@ def _with_confidence(
         value = margins.quantile(scores, weights, none, jnp.maximum(count, 0) / n)
     else:  # These leave strictly less than their level above the margin.
         level = jnp.clip((jnp.maximum(count, 0) + 1) / n, max=1 - 1e-12)
-        value = extra + _among_these(e, level, method, False)
+        value = extra + _among_these(e, level, method, False, dtype)
     return jnp.where(count >= 0, value, 1.0)
 
 
 def _rounded(scores: jax.Array, dtype: Any) -> jax.Array:
     """Scores as the caller will see them, so that one does not exceed itself as a margin."""
     info = jnp.finfo(dtype)
-    return jax.lax.reduce_precision(scores, info.nexp, info.nmant)
+    return jax.lax.reduce_precision(scores, info.nexp, info.nmant).astype(dtype)

@@ -1,7 +1,10 @@
 """Margins and tail probabilities from per-task numbers. A margin m has Pr(e > m) ≤ δ.
 
 These are plain functions of one problem, meant for float64, with weights that sum to one.
+Scores and errors are not negative.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +29,8 @@ def quantile(
     The unseen task counts as exceeding. For n equal draws that gives the k-th smallest score, with
     k = ⌈(n + 1)(1 - δ)⌉.
     """
-    scores, weights = _descending(scores, weights)
-    above = jnp.cumsum(weights) - weights
-    allowed = ((above + unseen) / (1 + unseen) <= delta * ROUNDING) & (weights > 0)
-    index = jnp.where(allowed, jnp.arange(len(scores)), -1).max()
-    return jnp.where(index >= 0, scores[index], 1.0)
+    most = delta * ROUNDING * (1 + unseen) - unseen
+    return jnp.where(most >= 0, _cut(scores, weights, weights > 0, most), 1.0)
 
 
 def quantile_tail(
@@ -42,18 +42,17 @@ def quantile_tail(
 
 def cvar(errors: jax.Array, weights: jax.Array, delta: jax.Array) -> jax.Array:
     """The mean of the worst δ share of the errors."""
-    errors, weights = _descending(errors, weights)
-    filled = jnp.minimum(jnp.cumsum(weights), delta)
-    return jnp.diff(filled, prepend=0) @ errors / delta
+    edge = _cut(errors, weights, weights > 0, delta)
+    return edge + _excess(errors, weights, edge) / delta
 
 
 def cvar_tail(errors: jax.Array, weights: jax.Array, margin: jax.Array) -> jax.Array:
     """The least δ whose `cvar` is at most `margin`: the least E(e - a)₊/(margin - a)."""
-    errors, weights = _descending(errors, weights)
-    excess = jnp.cumsum(weights * errors) - jnp.cumsum(weights) * errors
-    below = errors < margin
-    ratios = jnp.where(below, excess / jnp.where(below, margin - errors, 1), 1)
-    return jnp.where(weights @ (errors > margin) > 0, jnp.clip(ratios.min(), 0, 1), 0)
+    # The best a is the greatest error from which on the errors average less than the margin.
+    edge = _cut(errors, weights * (margin - errors), weights > 0, 0)
+    below = edge < margin
+    ratio = jnp.where(below, _excess(errors, weights, edge) / jnp.where(below, margin - edge, 1), 1)
+    return jnp.where(weights @ (errors > margin) > 0, jnp.minimum(ratio, 1), 0)
 
 
 def moment_margin(
@@ -97,6 +96,26 @@ def _binomial_cdf(count: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
     return jnp.where(inside, betainc(jnp.where(inside, n - count, 1), count + 1, 1 - p), 1)
 
 
-def _descending(scores: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    order = jnp.argsort(-jax.lax.stop_gradient(scores))
-    return scores[order], weights[order]
+def _excess(errors: jax.Array, weights: jax.Array, edge: jax.Array) -> jax.Array:
+    return weights @ jnp.where(errors > edge, errors - edge, 0)
+
+
+def _cut(scores: jax.Array, weights: jax.Array, alive: jax.Array, most: Any) -> jax.Array:
+    """The greatest living score from which on the weights add up to over `most`, or the least.
+
+    Non-negative floats are ordered as their bits are. Finding the bits one at a time is several
+    times faster than XLA's sort, and half as many are needed for scores in float32.
+    """
+    width = jnp.finfo(scores.dtype).bits
+    integer = jnp.dtype(f"int{width}")
+    ranks = jnp.maximum(jax.lax.bitcast_convert_type(scores, integer), 0)
+    weights, most = jax.lax.stop_gradient((weights, most))
+
+    def refine(state: Any, _: None) -> Any:
+        known, bit = state
+        heavy = jnp.where(ranks >= known + bit, weights, 0).sum() > most
+        return (known + heavy * bit, bit >> 1), None
+
+    start = integer.type(0), integer.type(2 ** (width - 2))
+    (rank, _), _ = jax.lax.scan(refine, start, length=width - 1)
+    return jnp.where(alive & (ranks >= rank), scores, jnp.inf).min().astype(weights.dtype)

@@ -1,6 +1,7 @@
 """Margins before any target task is seen, for shifts within a total variation neighbourhood."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxbound.core import (
     as_floats,
     choose,
     is_concrete,
+    optional_key,
     poison,
     result,
     static,
@@ -28,8 +30,8 @@ from jaxbound.distributions.mixture import working_dtype
 from jaxbound.epistemic import cells, margins, report
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
-from jaxbound.epistemic.evidence import METHODS
-from jaxbound.epistemic.spread import diameter, key_or_fixed, variability
+from jaxbound.epistemic.evidence import METHODS, read_confidence
+from jaxbound.epistemic.spread import diameter, variability
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 _METHODS = {"task": ("worst", "diameter", "published"), "law": METHODS}
@@ -80,35 +82,34 @@ class Neighbourhood(Result):
                 is applied at the level delta - ε. "published" is **no guarantee** in either model.
             confidence: As in `Decomposition.margin`.
         """
-        delta = as_floats("delta", delta)
-        if is_concrete(delta):
-            OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
-        return self._evaluate(delta, method, confidence, tail=False)
+        return self._ask(OPEN_UNIT.read("delta", delta), method, confidence, tail=False)
 
     def tail_probability(
         self, margin: Any, method: str | None = None, *, confidence: Any = None
     ) -> jax.Array:
         """A bound on Pr(e > margin) for a target task: the inverse of `margin`."""
-        margin = as_floats("margin", margin)
-        if is_concrete(margin):
-            FINITE.check("margin", margin, Status.INVALID_SETTING)
-        return self._evaluate(margin, method, confidence, tail=True)
+        return self._ask(FINITE.read("margin", margin), method, confidence, tail=True)
 
-    def _evaluate(self, at: Any, method: str | None, confidence: Any, tail: bool) -> jax.Array:
-        if self.status.ndim:  # A batch of results from vmap, whose axes come first.
-            return jax.vmap(lambda one: one._evaluate(at, method, confidence, tail))(self)
+    def _ask(self, at: Any, method: str | None, confidence: Any, tail: bool) -> jax.Array:
         d, known = self.decomposition, _METHODS[self.model]
         method = choose("method", known[0] if method is None else method, known)
+        tasks = d.tasks.unlabelled()
+        bare = replace(self, decomposition=replace(d, tasks=tasks, source=tasks))
+        return bare._evaluate(at, method, read_confidence(confidence, method), tail)
+
+    @functools.partial(jax.jit, static_argnums=(2, 4))
+    def _evaluate(self, at: Any, method: str, confidence: Any, tail: bool) -> jax.Array:
+        if self.status.ndim:  # A batch of results from vmap, whose axes come first.
+            return jax.vmap(lambda one: one._evaluate(at, method, confidence, tail))(self)
+        d = self.decomposition
         if method == "published":
-            if confidence is not None:
-                raise ValueError('The "published" margin is no guarantee, so it has no confidence.')
             rule = margins.moment_tail if tail else margins.moment_margin
             value = rule(*self._published(), at, one_sided=False)
         elif self.model == "task":
             if method == "worst":
-                sure = jnp.where(d.tasks.weights > 0, d.errors, 0).max() + self.epsilon
+                sure = jnp.where(d.tasks.raw_weights > 0, d.errors, 0).max() + self.epsilon
             else:
-                sure = d.bias + d.convergence + diameter(d.tasks) + self.epsilon
+                sure = d.bias + d.convergence + _width(d) + self.epsilon
             value = jnp.where(at >= sure, 0.0, 1.0) if tail else sure + jnp.zeros_like(at)
         elif tail:
             level = d.tail_probability(at, method, confidence=confidence)
@@ -120,14 +121,15 @@ class Neighbourhood(Result):
             usable = OPEN_UNIT.holds(level)
             found = d.margin(jnp.where(usable, level, 0.5), method, confidence=confidence)
             value = jnp.where(usable, found, 1.0)
-        return _spoiled(value, at, (d.errors, d.convergence, self.epsilon), self.status, tail)
+        bad = ~(FINITE if tail else OPEN_UNIT).holds(at)
+        return poison(spoil(value, bad, (d.errors, d.convergence, self.epsilon)), self.status)
 
     def _published(self) -> tuple[jax.Array, jax.Array]:
         """B + C + D, and the paper's bound on the target's variability."""
         if self.beta is None:
             raise ValueError('The "published" margin needs beta: pass it to jb.neighbourhood.')
         d = self.decomposition
-        reach = self.epsilon + (diameter(d.tasks) if self.model == "task" else 0)
+        reach = self.epsilon + (_width(d) if self.model == "task" else 0)
         centre = d.bias + d.convergence + (reach if self.shift is None else self.shift)
         return centre, self.beta * (variability(d.tasks).lower + reach**2)
 
@@ -145,9 +147,9 @@ class Neighbourhood(Result):
         return table(title, rows, notes)
 
 
-@jax.jit(static_argnums=4)
-def _spoiled(value: jax.Array, at: jax.Array, inputs: Any, status: Any, tail: bool) -> jax.Array:
-    return poison(spoil(value, ~(FINITE if tail else OPEN_UNIT).holds(at), inputs), status)
+def _width(d: Decomposition) -> jax.Array:
+    """The diameter, kept sound where its search falls short: the proof needs only diam ≥ T."""
+    return jnp.maximum(diameter(d.tasks), jnp.where(d.tasks.raw_weights > 0, d.deviations, 0).max())
 
 
 def neighbourhood(
@@ -212,6 +214,9 @@ def least_epsilon(
     it is the TV between the two sets of weights, where tasks within 1e-6 count as the same. That is
     1 for samples that share no task, so it only informs about populations.
 
+    It is exact for categorical tasks. Others are matched on shared Sobol points, and every match is
+    then measured as by `tv`. So a poor match can only make the radius larger than it need be.
+
     Args:
         source: The source tasks.
         target: The target tasks.
@@ -221,37 +226,32 @@ def least_epsilon(
     shared_edges(require_tasks("source", source), require_tasks("target", target))
     boxes = [box(source.barycenter), box(target.barycenter)]
     model = choose("model", model, _METHODS)
-    return _least_epsilon(boxes, key_or_fixed(key), model, working_dtype())
+    return _least_epsilon(boxes, optional_key(key), model, working_dtype())
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _least_epsilon(boxes: list[Box], key: jax.Array, model: str, dtype: str) -> jax.Array:
+def _least_epsilon(boxes: list[Box], key: Any, model: str, dtype: str) -> jax.Array:
     def measure(boxes: list[Box], key: jax.Array) -> jax.Array:
         batches = list(map(cells.as_blends, boxes))
         old, new = map(cells.task_weights, batches)
         masses = cells.masses(jax.lax.stop_gradient(batches), key, 2**12).astype(dtype)
+        tables = jnp.split(masses, [len(old)])
 
-        # With the tasks last, the sum over a few cells is vectorised across them.
-        by_cell = masses[: len(old)].T
+        def matched(side: int) -> tuple[jax.Array, jax.Array]:
+            """For each source or target task, a near source task and the true distance to it."""
+            partners = cells.nearest(tables[side], tables[0], old > 0, _SAME)
+            pairs = [partners, jnp.arange(len(partners))]
+            return partners, cells.between([batches[0], batches[side]], pairs, key, dtype)
 
-        def distances(row: jax.Array) -> jax.Array:
-            return jnp.where(old > 0, jnp.abs(by_cell - row[:, None]).sum(0) / 2, 2)
-
-        def nearest(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-            gaps = distances(row)
-            return gaps.min(), jnp.argmax(gaps <= jnp.maximum(gaps.min(), _SAME))
-
+        partners, gaps = matched(1)
         if model == "task":
-            gaps = jax.lax.map(lambda row: distances(row).min(), masses[len(old) :])
-            rows = jnp.argsort(jnp.where(new > 0, -gaps, 1))[: cells.CANDIDATES]
-            partners = jax.lax.map(nearest, masses[len(old) + rows])[1]
-            exact = cells.between(batches, [partners, rows], key, dtype)
-            radius = jnp.where(new[rows] > 0, exact, 0).max()
+            radius = jnp.where(new > 0, gaps, 0).max()
         else:
-            gaps, partners = jax.lax.map(nearest, masses)
-            excess = jnp.zeros_like(old).at[partners].add(jnp.append(old, -new) * (gaps <= _SAME))
+            twins, apart = matched(0)
+            twins = jnp.where(apart <= _SAME, twins, jnp.arange(len(old)))
+            excess = jnp.zeros_like(old).at[twins].add(old).at[partners].add(-new * (gaps <= _SAME))
             radius = jnp.minimum(jnp.maximum(excess, 0).sum(), 1)
         bad = ~(cells.all_valid(batches[0]) & cells.all_valid(batches[1]))
         return spoil(radius, bad, [batch.law for batch in batches])
 
-    return in_float64(measure, boxes, key)
+    return in_float64(measure, boxes, cells.key_or_fixed(key))

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core import OPEN_UNIT, Status, as_floats, poison, result, table
-from jaxbound.core.staging import in_float64, largest
+from jaxbound.core import OPEN_UNIT, Status, as_floats, optional_key, poison, result, table
+from jaxbound.core.staging import in_float64, largest, unfused
+from jaxbound.divergences.shared import table_tv
 from jaxbound.epistemic import margins
 from jaxbound.epistemic.binning import shared_edges
-from jaxbound.epistemic.spread import key_or_fixed
+from jaxbound.epistemic.cells import key_or_fixed
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 _MOST_INVERTED = 1000  # Rows, so that a mass of 2⁻ⁿ is still a float64.
@@ -56,19 +57,20 @@ def noise_floor(
     shared_edges(source, target)
     delta = as_floats("delta", delta, ndim=0)
     status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
-    counted = [None if side.counts is None else (side.counts, side.weights) for side in sides]
-    return _simulate(counted, delta, key_or_fixed(key), status)
+    counted = [None if side.counts is None else (side.counts, side.raw_weights) for side in sides]
+    return _simulate(counted, delta, optional_key(key), status)
 
 
 @jax.jit
-def _simulate(sides: list[Any], delta: jax.Array, key: jax.Array, status: Any) -> NoiseFloor:
+def _simulate(sides: list[Any], delta: jax.Array, key: Any, status: Any) -> NoiseFloor:
     if not any(sides):
         return poison(NoiseFloor(*jnp.zeros(5)), status)
-    return poison(in_float64(_floor, *jax.lax.stop_gradient((sides, delta)), key), status)
+    sides, delta = jax.lax.stop_gradient((sides, delta))
+    return poison(in_float64(_floor, sides, delta, key_or_fixed(key)), status)
 
 
 def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
-    counted = [side for side in sides if side]
+    counted = [(counts, w / w.sum()) for counts, w in filter(None, sides)]
     rows = [counts.sum(1).astype(float) for counts, _ in counted]
     centres = [w @ (counts / n[:, None]) for (counts, w), n in zip(counted, rows, strict=True)]
     # D is simulated with both sides equal to their average, and the rest around the last side.
@@ -79,16 +81,20 @@ def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
     truth = jnp.concatenate([jnp.tile(p, (len(n), 1)) for p, n in cases])
     size = jnp.concatenate([n for _, n in cases])
     drawn = _multinomial(key, jnp.tile(size, (repeats, 1)), truth) / size[:, None]
-    weights = counted[-1][1] / counted[-1][1].sum()
+    weights = counted[-1][1]
 
     def statistics(histograms: jax.Array) -> NoiseFloor:
         gaps, own = jnp.split(histograms - truth, [len(size) - len(weights)])
         signed = jnp.concatenate([w * sign for (_, w), sign in zip(counted, (1, -1), strict=False)])
         shift = jnp.abs(signed @ gaps).sum() / 2 if len(sides) == 2 else jnp.zeros(())
         own *= sides[-1] is not None
-        errors, deviations = (jnp.abs(a).sum(1) / 2 for a in (own, own - weights @ own))
-        quantile = margins.quantile(errors, weights, jnp.zeros(()), delta)
-        cvar = margins.cvar(errors, weights, delta)
+        errors, deviations = (
+            table_tv(own, jnp.zeros(own.shape[1])),
+            table_tv(own, unfused(weights @ own)),
+        )
+        rounded = errors.astype(jnp.float32)  # Far finer than the simulation, and faster to rank.
+        quantile = margins.quantile(rounded, weights, jnp.zeros(()), delta)
+        cvar = margins.cvar(rounded, weights, delta)
         return NoiseFloor(shift, weights @ deviations**2, weights @ errors, quantile, cvar)
 
     return jax.tree.map(jnp.mean, jax.vmap(statistics)(drawn))

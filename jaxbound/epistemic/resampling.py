@@ -1,5 +1,6 @@
 """How much the terms of a decomposition would vary with another sample of tasks."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -19,11 +20,14 @@ from jaxbound.core import (
     table,
     whole_number,
 )
+from jaxbound.core.staging import in_float64
 from jaxbound.distributions import Mixture
 from jaxbound.distributions.boxes import box, unbox
 from jaxbound.divergences import tv
-from jaxbound.epistemic.decomposition import Decomposition, decompose
+from jaxbound.divergences.api import raise_if_invalid
+from jaxbound.epistemic import margins
 from jaxbound.epistemic.tasks import Tasks
+from jaxbound.epistemic.terms import Question, ask, measure, repeat
 
 TERMS = ("bias", "convergence", "shift", "learner_shift", "dispersion", "mean_error")
 
@@ -84,61 +88,89 @@ def bootstrap(
         replicates: How many resamples to decompose.
         num_samples: As in `decompose`, for each of them.
     """
-    points_key, tasks_key = jax.random.split(need_key(key, "resample tasks"))
-    keys = jax.random.split(tasks_key, whole_number("replicates", replicates, least=20, most=10**6))
+    key = need_key(key, "resample tasks")
+    replicates = whole_number("replicates", replicates, least=20, most=10**6)
     confidence = as_floats("confidence", confidence, ndim=0)
     status = OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
-    d = decompose(predictor, source, target, best=best, key=points_key, num_samples=num_samples)
-    sides = [side.unlabelled() for side in (source, target) if side is not None]
+    question = ask(predictor, source, target, best, key, num_samples)
+    sides = [side for side in (source, target) if side is not None]
     if any(len(side) == 1 and not side.population for side in sides):
         raise ValueError(
             "One task cannot be resampled. If it is the only one, use population=True."
         )
-    given = box(predictor), box(best), sides, points_key
-    lower, upper, statuses = _resample(given, keys, _terms(d), confidence, num_samples)
-    status = status | d.status | statuses
-    lower, upper = poison((lower, upper), status)
-    return Intervals(_terms(d), lower, upper, confidence, status)
+    populations = tuple(side.population for side in sides)
+    found = _resample(question, confidence, status, populations, replicates)
+    raise_if_invalid(found.status, question.boxes)
+    return found
 
 
-def _terms(d: Decomposition) -> dict[str, jax.Array]:
-    return {name: getattr(d, name) for name in TERMS}
-
-
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _resample(
-    given: Any, keys: jax.Array, estimate: Any, confidence: jax.Array, num_samples: int | None
-) -> Any:
-    predictor, best, sides, points_key = given
-    options: Any = {"key": points_key, "num_samples": num_samples}
+    question: Question,
+    confidence: jax.Array,
+    status: Any,
+    populations: tuple[bool, ...],
+    replicates: int,
+) -> Intervals:
+    points_key, tasks_key = jax.random.split(question.key)
+    question = dataclasses.replace(question, key=points_key)
+    options: Any = {"key": points_key, "num_samples": question.options.budget}
+    given, has_best = measure(question), "best" in question.boxes
+    summary = given.terms.summary(given.weights)
+    estimate = {name: summary[name] for name in TERMS}
+    names = ("source", "target")[: len(populations)]
+    old = [unbox(question.boxes[name]) for name in names]
 
-    def replicate(key: jax.Array) -> Any:
-        drawn = list(map(_redrawn, sides, jax.random.split(key, len(sides))))
-        d = decompose(unbox(predictor), *drawn, best=unbox(best), **options)
-        old, new = ([side.barycenter for side in both] for both in (sides, drawn))
+    def replicate(keys: jax.Array) -> Any:
+        new = list(map(_redrawn, old, populations, keys))
+        found = measure(
+            question.about(**dict(zip(names, map(box, new), strict=True))), ("deviations",)
+        )
+        terms = found.terms._replace(errors=given.terms.errors).summary(found.weights)
         source_moves, gap_moves = tv(old[0], new[0], **options).value.mean(), jnp.zeros(())
-        if len(sides) == 2:  # The change in source - target, as a distance between mixtures.
+        if len(names) == 2:  # The change in source - target, as a distance between mixtures.
             crossed = Mixture([old[0], new[1]]), Mixture([new[0], old[1]])
             gap_moves = 2 * tv(*crossed, **options).value.mean()
-        below = {"bias" if d.has_best else "convergence": source_moves, "shift": gap_moves}
-        above = {"learner_shift": source_moves} if d.has_best and d.held_out else {}
-        return _terms(d), below | {"learner_shift": gap_moves}, above, d.status
+        below = {"bias" if has_best else "convergence": source_moves}
+        below |= {"shift": gap_moves, "learner_shift": gap_moves}
+        above = {"learner_shift": source_moves} if has_best and len(names) == 2 else {}
+        moves = [
+            [
+                jnp.maximum(jnp.abs(terms[name] - estimate[name]), least.get(name, 0))
+                for name in TERMS
+            ]
+            for least in (below, above)
+        ]
+        return jnp.array(moves), found.status
 
-    terms, below, above, statuses = jax.lax.map(replicate, keys)
+    keys = jax.random.split(tasks_key, (replicates, len(names)))
+    moves, statuses = repeat(replicate, keys, question)
+    downs, ups = in_float64(_quantiles, moves, confidence)
     lower, upper = {}, {}
-    for name, value in estimate.items():
-        moves = (jnp.maximum(jnp.abs(terms[name] - value), m.get(name, 0)) for m in (below, above))
-        down, up = (jnp.quantile(move, confidence, method="higher") for move in moves)
-        lower[name] = jnp.maximum(value - down, -1 if name == "learner_shift" else 0)
-        upper[name] = jnp.minimum(value + up, 1)
-    return lower, upper, merge(statuses)
+    for name, down, up in zip(TERMS, downs, ups, strict=True):
+        lower[name] = jnp.maximum(estimate[name] - down, -1 if name == "learner_shift" else 0)
+        upper[name] = jnp.minimum(estimate[name] + up, 1)
+    status = status | given.status | merge(statuses)
+    lower, upper = poison((lower, upper), status)
+    return Intervals(estimate, lower, upper, confidence, status)
 
 
-def _redrawn(tasks: Tasks, key: jax.Array) -> Tasks:
+def _quantiles(moves: jax.Array, confidence: jax.Array) -> jax.Array:
+    """Along the first axis, as NumPy's method "higher" gives them."""
+    count = len(moves)
+    equal, delta = jnp.full(count, 1 / count), (1 - confidence) * (count - 1) / count
+    one = functools.partial(margins.quantile, weights=equal, unseen=jnp.zeros(()), delta=delta)
+    return jnp.apply_along_axis(one, 0, moves)
+
+
+def _redrawn(barycenter: Mixture, population: bool, key: jax.Array) -> Mixture:
     """As many draws, with replacement, as there are tasks of positive weight."""
-    if tasks.population:
-        return tasks
+    if population:
+        return barycenter
+    tasks = Tasks.from_mixture(barycenter)
     size, alive = len(tasks), tasks.weights > 0
-    picks = jnp.flatnonzero(alive, size=size)[jax.random.randint(key, (size,), 0, alive.sum())]
+    # The remainder's bias is under size/2³², and `randint` takes twice the bits to remove it.
+    ranks = jax.random.bits(key, (size,), jnp.uint32) % alive.sum().astype(jnp.uint32)
+    picks = jnp.flatnonzero(alive, size=size)[ranks]
     counts = jnp.zeros(size).at[picks].add(1.0 * (jnp.arange(size) < alive.sum()))
-    return tasks.reweighted(tasks.weights * counts)
+    return tasks.reweighted(tasks.weights * counts).barycenter

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import Result, Status, flag, need_key, result, table
+from jaxbound.core import Result, Status, flag, optional_key, result, table
 from jaxbound.core.gradients import spoil
-from jaxbound.core.staging import in_float64
+from jaxbound.core.staging import in_float64, unfused
 from jaxbound.distributions.boxes import Box, box
 from jaxbound.distributions.mixture import working_dtype
+from jaxbound.divergences.shared import table_tv
 from jaxbound.epistemic import cells
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 
@@ -20,6 +21,7 @@ _MOST_ENUMERATED = 22  # Outcomes, of which every subset is tried.
 _MOST_EIGENVALUES = 2048
 _MOST_COUNTS = 512  # Integers in a support whose least mass is looked for.
 _STARTS = 16
+_CANDIDATES = 16  # Far pairs that a search on the table hands on, to be measured accurately.
 
 
 @result
@@ -65,21 +67,22 @@ def variability(tasks: Tasks, *, key: jax.Array | None = None) -> Variability:
         tasks: The tasks. With covariates, A ranges over sets of pairs of a point and an outcome.
         key: Scrambles the points. By default the scramble is fixed.
     """
-    return _variability(box(require_tasks("tasks", tasks).barycenter), key_or_fixed(key))
+    return _variability(box(require_tasks("tasks", tasks).barycenter), optional_key(key))
 
 
 def diameter(tasks: Tasks, *, key: jax.Array | None = None) -> jax.Array:
     """The greatest TV between two tasks of positive weight.
 
-    It is exact for categorical tasks. For others, the farthest pairs are found on shared Sobol
-    points and then measured as by `tv`. A sample's diameter understates its population's.
+    It is exact for categorical tasks. For others it is a **lower bound**: the distance, as by `tv`,
+    of the best pair that a search on shared Sobol points finds. A sample's diameter understates its
+    population's.
 
     Args:
         tasks: The tasks.
         key: Scrambles the points. By default the scramble is fixed.
     """
     boxed = box(require_tasks("tasks", tasks).barycenter)
-    return _diameter(boxed, key_or_fixed(key), working_dtype())
+    return _diameter(boxed, optional_key(key), working_dtype())
 
 
 def boundedness(tasks: Tasks) -> Boundedness:
@@ -105,29 +108,24 @@ def _beta(source: Box, target: Box) -> jax.Array:
     return (1 - _boundedness(target).first_order) / _boundedness(source).first_order
 
 
-def key_or_fixed(key: Any) -> jax.Array:
-    """A key for randomness that only places integration points or simulates a reference."""
-    return jax.random.key(0) if key is None else need_key(key, "sample")
-
-
 @jax.jit
-def _variability(boxed: Box, key: jax.Array) -> Variability:
+def _variability(boxed: Box, key: Any) -> Variability:
     def bracket(boxed: Box, key: jax.Array) -> Variability:
         batch = cells.as_blends(boxed)
         weights, bad = cells.task_weights(batch), ~cells.all_valid(batch)
         masses = cells.masses([batch], key, 2**14)
-        gaps = masses - weights @ masses
+        gaps = masses - unfused(weights @ masses)
         fixed = jax.lax.stop_gradient((gaps, weights))
         exact = gaps.shape[1] <= _MOST_ENUMERATED
         best = _enumerate(*fixed) if exact else _climb(*fixed, key)
-        upper = lower = weights @ (gaps @ best) ** 2
+        upper = lower = weights @ unfused(gaps @ best) ** 2
         if not exact:
             upper = _ceiling(masses, weights)
             upper = jnp.where(upper < lower * (1 + 1e-6), lower, upper)
         ends = (spoil(end, bad, batch.law) for end in (lower, upper))
         return Variability(*ends, status=flag(bad, Status.INVALID_PARAMETERS))  # type: ignore[misc]
 
-    return in_float64(bracket, boxed, key)
+    return in_float64(bracket, boxed, cells.key_or_fixed(key))
 
 
 def _enumerate(gaps: jax.Array, weights: jax.Array) -> jax.Array:
@@ -138,8 +136,8 @@ def _enumerate(gaps: jax.Array, weights: jax.Array) -> jax.Array:
     left = (np.arange(2**half)[:, None] >> bits & 1).astype(float)
     # A set and its complement vary alike, so the last outcome stays out.
     right = (np.arange(2 ** (size - half - 1))[:, None] << half >> bits & 1).astype(float)
-    own = [(sets @ covariance * sets).sum(1) for sets in (left, right)]
-    variances = own[0][:, None] + own[1] + 2 * left @ covariance @ right.T
+    own = [unfused((unfused(sets @ covariance) * sets).sum(1)) for sets in (left, right)]
+    variances = own[0][:, None] + own[1] + unfused(2 * left @ covariance @ right.T)
     i, j = jnp.unravel_index(variances.argmax(), variances.shape)
     return jnp.asarray(left)[i] + jnp.asarray(right)[j]
 
@@ -149,12 +147,12 @@ def _climb(gaps: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
     own = weights @ gaps**2
     outliers = jnp.argsort(-weights * jnp.abs(gaps).sum(1) ** 2)[:_STARTS]
     blends = jax.random.normal(key, (_STARTS, len(gaps))) * jnp.sqrt(weights)
-    starts = (jnp.concatenate([gaps[outliers], blends @ gaps]) > 0).astype(float)
+    starts = (jnp.concatenate([gaps[outliers], unfused(blends @ gaps)]) > 0).astype(float)
 
     def step(state: Any) -> Any:
         count, sets, last, _ = state
-        moves = sets @ gaps.T
-        slopes = (moves * weights) @ gaps
+        moves = unfused(sets @ gaps.T)
+        slopes = unfused((moves * weights) @ gaps)
         jumped = (slopes > 0).astype(float)
         gains = 2 * (1 - 2 * sets) * slopes + own
         flip = (jnp.arange(len(own)) == gains.argmax(1)[:, None]) & (gains > 0)
@@ -170,8 +168,8 @@ def _climb(gaps: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
 
 def _ceiling(masses: jax.Array, weights: jax.Array) -> jax.Array:
     """min(M2, λ/4, diam²/4), where λ is the top eigenvalue of √(wᵢwⱼ) ∫ dᵢdⱼ/q̄."""
-    centre = weights @ masses
-    bound = weights @ cells.distances_to(centre, masses) ** 2
+    centre = unfused(weights @ masses)
+    bound = weights @ table_tv(centre, masses) ** 2
     fixed, alive = jax.lax.stop_gradient(masses), weights > 0
     if min(masses.shape) <= _MOST_EIGENVALUES:
         scaled = (masses - centre) / jnp.sqrt(jnp.where(centre > 1e-100, centre, 1))
@@ -179,25 +177,26 @@ def _ceiling(masses: jax.Array, weights: jax.Array) -> jax.Array:
         scaled = scaled if len(scaled) <= scaled.shape[1] else scaled.T
         held = jax.lax.stop_gradient(scaled)
         top = jnp.linalg.eigh(held @ held.T)[1][:, -1]
-        bound = jnp.minimum(bound, ((top @ scaled) ** 2).sum() / 4)
+        bound = jnp.minimum(bound, (unfused(top @ scaled) ** 2).sum() / 4)
     found, partners = cells.farthest(fixed, alive, 2 * jnp.sqrt(jax.lax.stop_gradient(bound)))
     row = found.argmax()
-    width = cells.distances_to(masses[row], masses[partners[row]][None])[0]
+    width = table_tv(masses[row], masses[partners[row]])
     return jnp.minimum(bound, width**2 / 4)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _diameter(boxed: Box, key: jax.Array, dtype: str) -> jax.Array:
+def _diameter(boxed: Box, key: Any, dtype: str) -> jax.Array:
     def measure(boxed: Box, key: jax.Array) -> jax.Array:
         batch = cells.as_blends(boxed)
         fixed = jax.lax.stop_gradient(batch)
         masses = cells.masses([fixed], key, 2**12).astype(dtype)
         found, partners = cells.farthest(masses, cells.task_weights(fixed) > 0, 1 - 1e-7)
-        rows = jnp.argsort(-found)[: cells.CANDIDATES]
+        exact = cells.is_tabular([batch])
+        rows = found.argmax()[None] if exact else jnp.argsort(-found)[:_CANDIDATES]
         widest = cells.between([batch, batch], [rows, partners[rows]], key, dtype).max()
         return spoil(widest, ~cells.all_valid(batch), batch.law)
 
-    return in_float64(measure, boxed, key)
+    return in_float64(measure, boxed, cells.key_or_fixed(key))
 
 
 @jax.jit

@@ -1,24 +1,30 @@
 """Computes every distance in a decomposition, and averages them over covariate points."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import Status, flag
+from jaxbound.core import Status, flag, optional_key, result, static
 from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions.batch import Batch, common_shape, map_members
-from jaxbound.distributions.boxes import Box, unbox
+from jaxbound.distributions.boxes import Box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, simplify
 from jaxbound.distributions.finite import Table
+from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
+from jaxbound.divergences.api import options_for
 from jaxbound.divergences.methods import Options
-from jaxbound.epistemic.binning import on_bins
+from jaxbound.epistemic import cells
+from jaxbound.epistemic.binning import on_bins, shared_edges
+from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 
 class Terms(NamedTuple):
@@ -32,6 +38,46 @@ class Terms(NamedTuple):
     errors: jax.Array  # e = TV(predictor, task)
     deviations: jax.Array  # T = TV(barycenter, task)
 
+    def summary(self, weights: jax.Array) -> dict[str, jax.Array]:
+        """The fields of a `Decomposition` whose tasks have these weights."""
+        fields = self._asdict()
+        learner_shift = fields.pop("best_to_target") - self.bias
+        return fields | {
+            "learner_shift": learner_shift,
+            "dispersion": (weights * self.deviations**2).sum(),
+            "mean_error": (weights * self.errors).sum(),
+        }
+
+
+@result
+class Question:
+    """The checked arguments of a decomposition, with nothing that would compile it needlessly.
+
+    `boxes` holds the "predictor" and the "source" barycenter, and may hold "best" and "target".
+    Either of those that is missing is the source barycenter. `coded` says that the tasks' outcomes
+    are codes for categories, which only a categorical distribution can be compared with.
+    """
+
+    boxes: dict[str, Box]
+    edges: Any
+    key: Any
+    options: Options = static()
+    coded: bool = static()
+
+    def about(self, **boxes: Box) -> "Question":
+        """The same question, with these distributions in place of its own."""
+        return dataclasses.replace(self, boxes=self.boxes | boxes)
+
+
+class Answer(NamedTuple):
+    """What `measure` finds. `weights` are those of the tasks that `errors` refers to."""
+
+    terms: Terms
+    stderr: Terms
+    weights: jax.Array
+    least_probability: Any
+    status: jax.Array
+
 
 _PAIRS = (
     ("best", "source"),
@@ -40,22 +86,47 @@ _PAIRS = (
     ("best", "target"),
     ("predictor", "source"),
 )
+_ORIGINS = {"errors": 0, "deviations": -1}  # The laws that these distances to tasks start from.
 
 
-@functools.partial(jax.jit, static_argnames=("options", "coded"))
-def measure(
-    boxes: dict[str, Box], edges: Any, key: Any, options: Options, coded: bool
-) -> tuple[Terms, Terms, Any, jax.Array]:
-    """The terms, their errors, the predictor's least probability, and a status.
+def ask(
+    predictor: Any, source: Tasks, target: Tasks | None, best: Any, key: Any, num_samples: Any
+) -> Question:
+    """Checks and boxes the arguments of `decompose`."""
+    given = {"predictor": predictor} | ({} if best is None else {"best": best})
+    given["source"] = require_tasks("source", source).barycenter
+    if target is not None:
+        given["target"] = require_tasks("target", target).barycenter
+    boxes = {name: box_distribution(name, d) for name, d in given.items()}
+    edges, options = shared_edges(source, target), options_for("auto", num_samples)
+    categories = source.categories or (source if target is None else target).categories or ()
+    coded = categories != tuple(range(len(categories)))
+    return Question(boxes, edges, optional_key(key), options, coded)
 
-    `boxes` holds the "predictor" and the "source" barycenter, and may hold "best" and "target".
-    Either of those that is missing is the source barycenter. `coded` says that the tasks' outcomes
-    are codes for categories, which only a categorical distribution can be compared with.
+
+@functools.partial(jax.jit, static_argnames="by_task")
+def measure(question: Question, by_task: tuple[str, ...] = tuple(_ORIGINS)) -> Answer:
+    """Every term. Each of `by_task` is half of the work, and one that is left out is None."""
+    return in_float64(functools.partial(_measure, by_task=by_task), question)
+
+
+def repeat(function: Callable[[Any], Any], rows: Any, like: Question) -> Any:
+    """`function`, which measures questions like this one, of each of the `rows` of a pytree.
+
+    Tables are measured many at a time, so that the work which they share is done once.
     """
-    return in_float64(functools.partial(_measure, options=options, coded=coded), boxes, edges, key)
+    sides = [
+        cells.as_blends(like.boxes[name]) for name in ("source", "target") if name in like.boxes
+    ]
+    size = sum(leaf.size for leaf in jax.tree.leaves(sides))
+    group = min(8 * tuning().block // size, 128)
+    if group < 2 or not cells.is_tabular(sides):
+        return jax.lax.map(function, rows)
+    return map_members(function, [Batch(rows, jax.tree.leaves(rows)[0].shape[:1])], group=group)
 
 
-def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, coded: bool) -> Any:
+def _measure(question: Question, by_task: tuple[str, ...]) -> Answer:
+    boxes, edges, key, options = question.boxes, question.edges, question.key, question.options
     last = "target" if "target" in boxes else "source"
     names: list[str] = [name for name in ("predictor", "best", "source", "target") if name in boxes]
     mixture: Mixture = unbox(boxes[last])
@@ -67,7 +138,7 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, code
 
     converged = jnp.array(True)
     for name in names:
-        if coded and not isinstance(simplify(batches[name]).law, Table):
+        if question.coded and not isinstance(simplify(batches[name]).law, Table):
             raise ValueError(
                 f"{name} must be Categorical or Bernoulli, in the order of the tasks' categories. "
                 "To compare a distribution of numbers, build the tasks with bins=."
@@ -92,6 +163,7 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, code
         return names.index(name if name in names else "source")
 
     pairs = [(index(a), index(b)) for a, b in _PAIRS]
+    origins = [_ORIGINS[name] for name in by_task]
     points, sampled = math.prod(shape), shared.is_sampled([b.law for b in batches.values()])
     if sampled:  # Covariate points share the budget, since their errors average out.
         budget = (options.budget or 2**14 * len(names)) // points
@@ -100,7 +172,7 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, code
     def at_point(*args: Any) -> Any:
         *laws, key = args
         valid = jnp.stack([law.valid() for law in laws]).all()
-        return shared.distances(laws[:-1], laws[-1], pairs, key, options), valid
+        return shared.distances(laws[:-1], laws[-1], pairs, origins, key, options), valid
 
     keys = key if key is None or shape == () else jax.random.split(key, shape)
     size = sum(leaf.size for batch in batches.values() for leaf in jax.tree.leaves(batch.law))
@@ -120,11 +192,13 @@ def _measure(boxes: dict[str, Box], edges: Any, key: Any, options: Options, code
     status |= flag(~bad & ~(converged & settled.all()), Status.NOT_CONVERGED)
 
     def as_terms(flat: jax.Array) -> Terms:
-        by_task = flat[len(pairs) :].reshape(2, -1)
-        by_task = by_task[:, mixture.positions] if len(batches[last].law.stacks) > 1 else by_task
-        return Terms(*flat[: len(pairs)], *by_task)
+        rows = flat[len(pairs) :].reshape(len(by_task), -1)
+        rows = rows[:, mixture.positions] if len(batches[last].law.stacks) > 1 else rows
+        found: Any = dict.fromkeys(_ORIGINS) | dict(zip(by_task, rows, strict=True))
+        return Terms(*flat[: len(pairs)], **found)
 
     predictor = batches["predictor"].law
     tabular = isinstance(predictor, Table) and isinstance(simplify(batches[last]).law, Table)
     least = predictor.probs.min() if tabular else None
-    return as_terms(values), as_terms(jax.lax.stop_gradient(errors)), least, status
+    stderr = as_terms(jax.lax.stop_gradient(errors))
+    return Answer(as_terms(values), stderr, mixture.weights, least, status)

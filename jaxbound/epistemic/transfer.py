@@ -22,10 +22,12 @@ from jaxbound.core import (
     static,
     table,
 )
-from jaxbound.core.staging import in_float64
+from jaxbound.core.staging import flatten, in_float64
+from jaxbound.distributions.boxes import Box, box_distribution
+from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic import columns, margins
-from jaxbound.epistemic.decomposition import decompose
 from jaxbound.epistemic.tasks import Tasks, require_tasks
+from jaxbound.epistemic.terms import Answer, Question, ask, measure, repeat
 
 _ROUNDING = 1e-6
 
@@ -118,21 +120,39 @@ def transfer_curve(
         raise ValueError(f"There are {len(predictors)} predictors and {len(labels)} labels.")
     confidence = as_floats("confidence", confidence, ndim=0)
     status = OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
-    steps = []
-    for predictor in predictors:
-        d = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
-        distances = d.errors, d.predictor_to_source, [d.bias, d.convergence, d.shift]
-        steps.append((*distances, d.stderr.errors, d.stderr.predictor_to_source, d.status))
-    found, status = _curve(steps, status, target.weights, confidence, target.population)
+    question = ask(predictors[0], source, target, best, key, num_samples)
+    boxes = [box_distribution("predictor", predictor) for predictor in predictors]
+    found, status = _curve(question, boxes, status, confidence, target.population)
+    raise_if_invalid(status, {f"predictors[{i}]": b for i, b in enumerate(boxes)} | question.boxes)
     return TransferCurve(**found, status=status, labels=labels)
 
 
+def _measure_each(question: Question, predictors: list[Box]) -> Answer:
+    """An answer for each predictor, along a leading axis. Like predictors share one program."""
+    alike: dict[Any, list[int]] = {}
+    for i, boxed in enumerate(predictors):
+        leaves, tree = flatten(boxed)
+        alike.setdefault((tree, tuple(map(jnp.shape, leaves))), []).append(i)
+
+    def one(row: Any) -> Answer:
+        return measure(question.about(predictor=row[1]), ("errors",))._replace(
+            least_probability=None
+        )
+
+    def many(members: list[int]) -> Answer:
+        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(predictors[i] for i in members))
+        return repeat(one, (jnp.array(members), stack), question)  # A box may have no leaves.
+
+    order = np.argsort(np.concatenate(list(alike.values())))
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows)[order], *map(many, alike.values()))
+
+
 @jax.jit
-def _curve(steps: list[Any], status: Any, *args: Any) -> tuple[dict[str, jax.Array], jax.Array]:
-    def curve(steps: Any, weights: jax.Array, confidence: jax.Array, population: Any) -> Any:
-        errors, to_source, terms, numerical, source_error = steps
-        weights = weights / weights.sum()
-        error, numerical = errors @ weights, numerical @ weights
+def _curve(question: Question, predictors: list[Box], status: Any, *args: Any) -> Any:
+    def curve(steps: Answer, confidence: jax.Array, population: Any) -> Any:
+        terms, weights = steps.terms, steps.weights[0] / steps.weights[0].sum()
+        errors, to_source = terms.errors, terms.predictor_to_source
+        error, numerical = errors @ weights, steps.stderr.errors @ weights
         centred, share = jax.lax.stop_gradient(
             (errors - error[:, None], margins.new_task_weight(weights, False))
         )
@@ -145,7 +165,8 @@ def _curve(steps: list[Any], status: Any, *args: Any) -> tuple[dict[str, jax.Arr
             gaps = values - values[:, None] - 3 * (errors + errors[:, None]) - _ROUNDING
             return jax.lax.stop_gradient(gaps)
 
-        worse, closer = beyond(error, numerical), beyond(-to_source, source_error)
+        worse = beyond(error, numerical)
+        closer = beyond(-to_source, steps.stderr.predictor_to_source)
         variance = freedom * jnp.maximum(own + own[:, None] - 2 * covariance, 1e-30)
         chance = betainc(freedom / 2, 0.5, variance / (variance + worse**2)) / 2
         pairs = len(error) * (len(error) - 1) / 2
@@ -156,11 +177,11 @@ def _curve(steps: list[Any], status: Any, *args: Any) -> tuple[dict[str, jax.Arr
             "error": error,
             "stderr": jax.lax.stop_gradient(jnp.sqrt(sampling + numerical**2)),
             "to_source": to_source,
-            "looseness": sum(terms) - error,
+            "looseness": terms.bias + terms.convergence + terms.shift - error,
             "negative": negative,
             "onset": jnp.where(negative.any(), negative.argmax(), -1),
         }
 
-    *stacked, statuses = jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
-    status = status | merge(statuses)
-    return poison(in_float64(curve, stacked, *args), status), status
+    steps = _measure_each(question, predictors)
+    status = status | merge(steps.status)
+    return poison(in_float64(curve, steps, *args), status), status

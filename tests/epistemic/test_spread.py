@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxbound as jb
+from jaxbound.epistemic import neighbourhoods
 from tests.epistemic import finite
 
 
@@ -63,6 +64,21 @@ def test_mixed_families_with_covariates():
     source = jb.Tasks([dist.Normal(x, 1.0), dist.Laplace(0 * x, 1.0), dist.Normal(-x, 1.0)])
     target = jb.Tasks(dist.Normal(np.outer([1.2, -1.5], x), 1.0))
     assert jb.least_epsilon(source, target) == pytest.approx(gap(0.5 * x).mean(), abs=1e-4)
+
+
+def test_the_least_radius_is_never_too_small():
+    """Each task has few of the points on which tasks are matched, so the table misjudges them."""
+    locs, moves = 100.0 * np.arange(200), np.random.default_rng(0).uniform(0.9, 1, 200)
+    moves = np.float32(locs + moves) - locs
+    source, target = (jb.Tasks(dist.Normal(at, 1.0)) for at in (locs, locs + moves))
+    assert jb.least_epsilon(source, target) == pytest.approx(gap(moves.max()), abs=1e-5)
+
+
+def test_the_diameter_margin_is_sure_when_the_search_falls_short(monkeypatch):
+    monkeypatch.setattr(neighbourhoods, "diameter", lambda tasks: 0.0)
+    probs = np.array([[1, 0], [1, 0], [1, 0], [0, 1], [0.5, 0.5], [0.5, 0.5], [1, 0]])
+    d = jb.decompose(finite.categorical(probs.mean(0)), finite.tasks(probs))
+    assert jb.neighbourhood(d, 0.0).margin(0.1, "diameter") >= d.errors.max() - 1e-6
 
 
 def test_published_margin_is_sound_for_two_tasks():
