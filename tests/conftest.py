@@ -4,7 +4,6 @@ import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve XLA's.
 os.environ.setdefault("MPLBACKEND", "agg")
-os.environ.setdefault("PJRT_NPROC", "8")  # See "Faults in jaxlib" in docs/architecture.md.
 
 import jax
 from hypothesis import settings

@@ -10,6 +10,7 @@ transformed function. So each rule below transforms the function with 64 bits on
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,12 +19,17 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxbound.core.lapack import in_small_groups
+
+_STAGED = contextvars.ContextVar("staged", default=False)
+
 
 def in_float64(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` with its floats widened to 64 bits, and its results rounded back."""
+    if _STAGED.get():
+        return function(*cast(args, jnp.float64))
     if jax.enable_x64.value:
-        with _own_settings():
-            return function(*cast(args, jnp.float64))
+        return _stage(lambda *args: function(*cast(args, jnp.float64)), args, looped=False)
 
     def rounded(*args: Any) -> Any:
         out = cast(function(*cast(args, jnp.float64)), jnp.float32)
@@ -112,10 +118,12 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 def _own_settings() -> Iterator[None]:
     """64 bits, and NumPy's usual promotion, however strict the caller's own code is."""
     with (
+        contextlib.ExitStack() as stack,
         jax.enable_x64(True),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
+        stack.callback(_STAGED.reset, _STAGED.set(True))
         yield
 
 
@@ -172,7 +180,9 @@ def _run(*args: Any, body: Any, looped: bool) -> Any:
 
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
     with _own_settings():
-        return mlir.lower_fun(_run, multiple_results=True)(context, *args, **params)
+        return mlir.lower_fun(_run, multiple_results=True)(
+            in_small_groups(context), *args, **params
+        )
 
 
 def _jvp(args: Any, tangents: Any, *, body: Any, looped: bool) -> Any:
