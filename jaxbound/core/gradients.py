@@ -1,20 +1,45 @@
 """Small pieces that keep derivatives right where plain autodiff would give NaN or a wrong value."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 
-@jax.custom_jvp
+def first_of_two(name: str) -> core.Primitive:
+    """A primitive that returns its first operand. The second matters only to its derivatives."""
+
+    def batch(axis: Any, args: Any, dims: Any) -> Any:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*args), None
+        return primitive.bind(*map(batching.bdim_at_front, args, dims, [axis.size] * 2)), 0
+
+    primitive = core.Primitive(name)
+    primitive.def_impl(lambda first, second: first)
+    primitive.def_abstract_eval(lambda first, second: first)
+    mlir.register_lowering(primitive, lambda context, first, second: [first])
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
 def graft(value: Any, surrogate: Any) -> Any:
-    """`value`, with the derivatives of `surrogate`. The surrogate's own value is never computed."""
-    return value
+    """The array `value`, with the derivatives of `surrogate`, whose own value is never computed."""
+    return _graft.bind(jnp.asarray(value), jnp.asarray(surrogate))
 
 
-@graft.defjvp
 def _graft_jvp(primals: Any, tangents: Any) -> Any:
-    return graft(*primals), tangents[1]
+    out, tangent = _graft.bind(*primals), tangents[1]
+    if type(tangent) is ad.Zero:
+        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+    return out, jnp.broadcast_to(tangent, out.shape).astype(out.dtype)
+
+
+# Not a `custom_jvp`: before 0.12, JAX drops such a rule from the second derivative of a scan.
+_graft = first_of_two("jaxbound_graft")
+ad.primitive_jvps[_graft] = _graft_jvp
 
 
 def refuse_gradient(tree: Any, reason: str) -> Any:
@@ -54,3 +79,44 @@ def spoil(value: jax.Array, bad: Any, inputs: Any) -> jax.Array:
     floats = [a.sum() for a in jax.tree.leaves(inputs) if jnp.issubdtype(a.dtype, jnp.floating)]
     tie = graft(jnp.zeros((), value.dtype), sum(floats, jnp.zeros(())).astype(value.dtype))
     return value + tie * jnp.where(bad, jnp.nan, 0.0)
+
+
+def moving(tangents: Any) -> Any:
+    """A custom rule's tangents, with None for each that is known to be zero."""
+    zero = jax.custom_derivatives.SymbolicZero
+    return jax.tree.map(lambda t: None if isinstance(t, zero) else t, tangents)
+
+
+def partial_jvp(function: Callable[..., Any], args: Any, tangents: Any) -> Any:
+    """`jax.jvp` in only those leaves whose tangent is not None."""
+    restricted, leaves = _restrict(function, args, tangents)
+    return jax.jvp(restricted, leaves, jax.tree.leaves(tangents))
+
+
+def partial_grad(function: Callable[..., Any], args: Any, tangents: Any) -> tuple[Any, Any]:
+    """`function(*args)`, and the gradient of the sum of its first leaf, shaped like `tangents`."""
+    restricted, leaves = _restrict(function, args, tangents)
+
+    def total(leaves: Any) -> Any:
+        out = restricted(*leaves)
+        return jax.tree.leaves(out)[0].sum(), out
+
+    gradient, out = jax.grad(total, has_aux=True)(leaves)
+    return out, jax.tree.unflatten(jax.tree.structure(tangents), gradient)
+
+
+def slope_along(gradient: Any, tangents: Any) -> Any:
+    """The inner product of two trees."""
+    return sum(jax.tree.leaves(jax.tree.map(lambda g, t: (g * t).sum(), gradient, tangents)), 0.0)
+
+
+def _restrict(function: Callable[..., Any], args: Any, tangents: Any) -> tuple[Any, list[Any]]:
+    """`function` as one of the leaves that have a tangent, and those leaves."""
+    tree: Any = jax.tree.structure(args)
+    pairs = list(zip(jax.tree.leaves(args), tree.flatten_up_to(tangents), strict=True))
+
+    def restricted(*values: Any) -> Any:
+        supply = iter(values)
+        return function(*tree.unflatten([a if t is None else next(supply) for a, t in pairs]))
+
+    return restricted, [a for a, t in pairs if t is not None]

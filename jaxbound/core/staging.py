@@ -11,6 +11,7 @@ transformed function. So each rule below transforms the function with 64 bits on
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,23 +20,33 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxbound.core.gradients import (
+    first_of_two,
+    graft,
+    moving,
+    partial_grad,
+    partial_jvp,
+    slope_along,
+)
 from jaxbound.core.lapack import in_small_groups
 
 _STAGED = contextvars.ContextVar("staged", default=False)
 
 
-def in_float64(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` with its floats widened to 64 bits, and its results rounded back."""
+def in_float64(function: Callable[..., Any], *args: Any, rare: bool = False) -> Any:
+    """`function(*args)` with its floats widened to 64 bits, and its results rounded back.
+
+    `rare` says that its one result usually has a cotangent of zero, which the backward pass skips.
+    """
     if _STAGED.get():
         return function(*cast(args, jnp.float64))
-    if jax.enable_x64.value:
-        return _stage(lambda *args: function(*cast(args, jnp.float64)), args, looped=False)
+    kept = jax.enable_x64.value
 
     def rounded(*args: Any) -> Any:
-        out = cast(function(*cast(args, jnp.float64)), jnp.float32)
-        return jax.tree.map(lambda a: a.astype(jnp.int32) if a.dtype == jnp.int64 else a, out)
+        out = function(*cast(args, jnp.float64))
+        return out if kept else jax.tree.map(_narrow, cast(out, jnp.float32))
 
-    return _stage(rounded, args, looped=False)
+    return _stage(rounded, args, mode="rare" if rare else "once")
 
 
 def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
@@ -43,7 +54,7 @@ def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
 
     Under `vmap` the loop runs to the largest count, so `term` must be zero past its own.
     """
-    return _stage(term, (largest(count), *args), looped=True)
+    return _stage(term, (largest(count), *args), mode="loop")
 
 
 def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
@@ -51,32 +62,38 @@ def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
 
     One pass then gives the value and the gradient, where otherwise the second repeats the first.
     """
-    leaves, tree = flatten(jax.tree.map(jnp.asarray, args))
 
-    @jax.custom_jvp
-    def call(*leaves: Any) -> Any:
-        return in_float64(function, *tree.unflatten(leaves))
-
-    def call_jvp(leaves: Any, tangents: Any) -> Any:
-        moves = [
-            not isinstance(tangent, jax.custom_derivatives.SymbolicZero) for tangent in tangents
-        ]
-
-        def with_gradient(leaves: Any) -> Any:
-            def scalar(moving: Any) -> Any:
-                out = function(*tree.unflatten(_fill(leaves, moves, moving)))
-                return jax.tree.leaves(out)[0], out
-
-            return jax.grad(scalar, has_aux=True)(_pick(leaves, moves))
-
-        gradient, out = in_float64(with_gradient, leaves)
+    def rule(args: Any, tangents: Any) -> Any:
+        out, gradient = in_float64(lambda args: partial_grad(function, args, tangents), args)
         (value, *others), shape = flatten(out)
-        slope = sum((g * t).sum() for g, t in zip(gradient, _pick(tangents, moves), strict=True))
+        slope = jnp.asarray(slope_along(gradient, tangents), value.dtype)
         zeros = jax.custom_derivatives.zero_from_primal(others, symbolic_zeros=True)
-        return out, shape.unflatten([jnp.asarray(slope, value.dtype), *zeros])
+        return out, shape.unflatten([slope, *zeros])
 
-    call.defjvp(call_jvp, symbolic_zeros=True)
-    return call(*leaves)
+    return _with_rule(function, rule, args)
+
+
+def summed_in_float64(function: Callable[..., Any], summed: Callable[..., Any], *args: Any) -> Any:
+    """`in_float64` for an array that callers usually add up, as they do a log likelihood.
+
+    `summed` gives the same array, and a faster gradient that is right only for its sum. That one is
+    found with the value. The backward pass uses it if every entry has the same cotangent.
+    """
+
+    def rule(args: Any, tangents: Any) -> Any:
+        out, gradient = in_float64(lambda args: partial_grad(summed, args, tangents), args)
+        general = functools.partial(in_float64, function, rare=True)
+        same, slopes = partial_jvp(general, args, tangents)
+        total = jnp.asarray(slope_along(gradient, tangents), out.dtype)
+        return graft(jax.lax.stop_gradient(out), same), _with_sum.bind(slopes, total)
+
+    return _with_rule(function, rule, args)
+
+
+def _with_rule(function: Callable[..., Any], rule: Callable[..., Any], args: Any) -> Any:
+    call = jax.custom_jvp(functools.partial(in_float64, function))
+    call.defjvp(lambda args, tangents: rule(args, moving(tangents)), symbolic_zeros=True)
+    return call(*jax.tree.map(jnp.asarray, args))
 
 
 @jax.custom_batching.custom_vmap
@@ -127,12 +144,20 @@ def _own_settings() -> Iterator[None]:
         yield
 
 
+def _narrow(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.int32) if array.dtype == jnp.int64 else array
+
+
 def _is_float(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jnp.floating)
 
 
-def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
-    """Traces `function` with 64 bits on, and binds it. Tracers that it closes over are operands."""
+def _stage(function: Callable[..., Any], args: Any, *, mode: str) -> Any:
+    """Traces `function` with 64 bits on, and binds it. Tracers that it closes over are operands.
+
+    The `mode` is "once", "loop" (a sum over the first argument's range), "rare", or its transpose,
+    "unless zero", which is linear in its last argument.
+    """
     flat, tree = flatten(jax.tree.map(jnp.asarray, args))
 
     def on_leaves(*leaves: Any) -> Any:
@@ -150,9 +175,9 @@ def _stage(function: Callable[..., Any], args: Any, *, looped: bool) -> Any:
             own, found = operands[: len(flat)], operands[len(flat) :]
             return jax.core.eval_jaxpr(closed.jaxpr, _fill(fixed, traced, found), *own)
 
-        out = _stage(lifted, (*flat, *_pick(closed.consts, traced)), looped=looped)
+        out = _stage(lifted, (*flat, *_pick(closed.consts, traced)), mode=mode)
     else:
-        out = _call.bind(*flat, body=closed, looped=looped)
+        out = _call.bind(*flat, body=closed, mode=mode)
     return flatten(shapes)[1].unflatten(out)
 
 
@@ -165,16 +190,18 @@ def _fill(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> 
     return [next(supply) if swap else value for value, swap in zip(values, chosen, strict=True)]
 
 
-def _run(*args: Any, body: Any, looped: bool) -> Any:
+def _run(*args: Any, body: Any, mode: str) -> Any:
     function = core.jaxpr_as_fun(body)
     with _own_settings():
-        if not looped:
+        if mode in ("once", "rare"):
             return function(*args)
+        zeros = [ad.zeros_like_aval(aval) for aval in body.out_avals]
+        if mode == "unless zero":
+            return jax.lax.cond((args[-1] != 0).any(), function, lambda *_: zeros, *args)
 
         def add(i: Any, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, function(i, *args[1:]))
 
-        zeros = [ad.zeros_like_aval(aval) for aval in body.out_avals]
         return jax.lax.fori_loop(jnp.zeros_like(args[0]), args[0], add, zeros)
 
 
@@ -185,7 +212,7 @@ def _lower(context: Any, *args: Any, **params: Any) -> Any:
         )
 
 
-def _jvp(args: Any, tangents: Any, *, body: Any, looped: bool) -> Any:
+def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
     moves = [type(tangent) is not ad.Zero for tangent in tangents]
     floats = [_is_float(aval) for aval in body.out_avals]
 
@@ -195,13 +222,14 @@ def _jvp(args: Any, tangents: Any, *, body: Any, looped: bool) -> Any:
 
         return jax.jvp(function, _pick(args, moves), tangents)[1]
 
-    out = _call.bind(*args, body=body, looped=looped)
-    slopes = _stage(derivative, (list(args), _pick(tangents, moves)), looped=looped)
+    out = _call.bind(*args, body=body, mode=mode)
+    mode = "once" if mode == "unless zero" else mode
+    slopes = _stage(derivative, (list(args), _pick(tangents, moves)), mode=mode)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in body.out_avals]
     return out, _fill(zeros, floats, slopes)
 
 
-def _transpose(cotangents: Any, *args: Any, body: Any, looped: bool) -> Any:
+def _transpose(cotangents: Any, *args: Any, body: Any, mode: str) -> Any:
     linear = [ad.is_undefined_primal(arg) for arg in args]
     avals = [arg.aval for arg in _pick(args, linear)]
     used = [type(cotangent) is not ad.Zero for cotangent in cotangents]
@@ -213,14 +241,15 @@ def _transpose(cotangents: Any, *args: Any, body: Any, looped: bool) -> Any:
         return jax.vjp(function, *map(ad.zeros_like_aval, avals))[1](cotangents)
 
     known = _fill(args, linear, [None] * len(avals))
-    pulled = _stage(transposed, (known, _pick(cotangents, used)), looped=looped)
+    mode = {"rare": "unless zero", "unless zero": "once"}.get(mode, mode)
+    pulled = _stage(transposed, (known, _pick(cotangents, used)), mode=mode)
     return _fill([None] * len(args), linear, pulled)
 
 
-def _batch(axis: Any, args: Any, dims: Any, *, body: Any, looped: bool) -> Any:
+def _batch(axis: Any, args: Any, dims: Any, *, body: Any, mode: str) -> Any:
     if all(dim is None for dim in dims):
-        return _call.bind(*args, body=body, looped=looped), [None] * len(body.out_avals)
-    out = _stage(jax.vmap(core.jaxpr_as_fun(body), tuple(dims)), tuple(args), looped=looped)
+        return _call.bind(*args, body=body, mode=mode), [None] * len(body.out_avals)
+    out = _stage(jax.vmap(core.jaxpr_as_fun(body), tuple(dims)), tuple(args), mode=mode)
     return out, [0] * len(out)
 
 
@@ -233,8 +262,22 @@ class _Call(core.Primitive):
 
 _call = _Call("jaxbound_call")
 _call.def_impl(_run)
-_call.def_abstract_eval(lambda *args, body, looped: body.out_avals)
+_call.def_abstract_eval(lambda *args, body, mode: body.out_avals)
 mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 batching.fancy_primitive_batchers[_call] = _batch
+
+
+def _with_sum_transpose(cotangent: Any, entries: Any, total: Any) -> Any:
+    """A cotangent that is the same for every entry goes to the sum."""
+    cotangent = ad.instantiate_zeros(cotangent)
+    axes = tuple(range(total.aval.ndim, cotangent.ndim))
+    least, greatest = (f(jax.lax.stop_gradient(cotangent), axes) for f in (jnp.min, jnp.max))
+    common = jnp.where((least == greatest) & jnp.isfinite(least), least, 0)
+    return cotangent - jnp.expand_dims(common, axes), common
+
+
+# (entries, their sum) -> entries. Its transpose may choose either path.
+_with_sum = first_of_two("jaxbound_with_sum")
+ad.deflinear2(_with_sum, _with_sum_transpose)

@@ -11,8 +11,8 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import has_fast_form, with_terms, within_range
-from jaxbound.distributions.kernels import Terms, log_mix, map_blocks
+from jaxbound.distributions.forms import with_terms, within_range
+from jaxbound.distributions.kernels import Terms, log_mix, map_blocks, summed_blocks, weigh
 from jaxbound.distributions.law import Law, Traits, each, take
 
 
@@ -72,23 +72,28 @@ class Blend(Law):
             tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled)
         )
 
-    def log_density(self, x: jax.Array, kind: Any, known: Any = None) -> jax.Array:
-        """One stack of components can be given its value, as `log_mix` can."""
+    def log_density(self, x: jax.Array, kind: Any, summed: bool = False) -> jax.Array:
+        """With `summed`, a single stack gives the right derivatives only to the sum over points."""
 
-        def mix(stack: Law, weights: jax.Array) -> jax.Array:
+        def mix(stack: Law, weights: jax.Array, summed: bool = False) -> jax.Array:
             near, a, b = within_range(stack, weights, x, self.dtype)
-            # A value rounded to float32 is exact enough only for terms that are rounded alike.
-            usable = known is not None and has_fast_form(stack, len(weights))
-            given = (known - a) / b if usable else None
-            points = (near, None if isinstance(kind, int) else kind)
+            rows = (near, None if isinstance(kind, int) else kind), a, b
+            stack, offsets, presence = weigh(stack, weights)
 
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-                return log_mix(terms, cost, params, weights, points, given)
+                def block(params: Any, rows: Any) -> jax.Array:
+                    points, a, b = rows
+                    out = log_mix(terms, *params, points)
+                    return out if a is None else a + b * out
 
-            return a + b * with_terms(stack, len(weights), kind, self.dtype, use)
+                if summed:
+                    return summed_blocks(block, cost, (params, presence), rows)
+                return map_blocks(functools.partial(block, (params, presence)), rows, cost)
+
+            return with_terms(stack, offsets, kind, self.dtype, use)
 
         if len(self.stacks) == 1:
-            return mix(self.stacks[0], self.weights)
+            return mix(self.stacks[0], self.weights, summed)
         # Mix within each stack, then between stacks. A stack with no weight is mixed evenly, which
         # gives its total weight a one-sided derivative.
         logs, totals = [], []
@@ -96,8 +101,8 @@ class Blend(Law):
             totals.append(weights.sum())
             weights = jnp.where(totals[-1] > 0, weights, 1.0)
             logs.append(mix(stack, weights / weights.sum()))
-        rows = jnp.stack(logs, 1)
-        return log_mix(lambda _, w, rows: (rows + w).T, len(logs), (), jnp.stack(totals), rows)
+        _, offsets, presence = weigh((), jnp.stack(totals))
+        return log_mix(lambda w, rows: rows + w[:, None], offsets, presence, jnp.stack(logs))
 
     def reduce_components(
         self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any
@@ -109,9 +114,9 @@ class Blend(Law):
 
         def rows(stack: Law, size: int) -> jax.Array:
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-                return reduce(lambda points: terms(params, jnp.zeros(size), points), cost)
+                return reduce(lambda points: terms(params, points), cost)
 
-            return with_terms(stack, size, kind, self.dtype, use)
+            return with_terms(stack, jnp.zeros(size), kind, self.dtype, use)
 
         return jnp.concatenate(list(map(rows, self.stacks, self.sizes)))
 

@@ -40,23 +40,25 @@ class _Shape(NamedTuple):
 
 
 def with_terms(
-    stack: Law, size: int, kind: Any, dtype: str, use: Callable[[Terms, int, Any], Any]
+    stack: Law, offsets: jax.Array, kind: Any, dtype: str, use: Callable[[Terms, int, Any], Any]
 ) -> Any:
     """Calls `use(terms, cost, params)` with the fastest accurate form for a stack of components.
 
-    `terms(params, offsets, (x, kinds))` gives their log densities, and `cost` is the entries that
-    one point takes. `kinds` is None where `kind` is one integer. `dtype` is the precision needed.
+    `terms(params, (x, kinds))` gives their log densities plus `offsets`, and `cost` is the entries
+    that one point takes. `kinds` is None where `kind` is one integer. `dtype` is the precision
+    needed.
     """
-    dims = math.prod(stack.traits.event_shape)
+    size, dims = len(offsets), math.prod(stack.traits.event_shape)
     shape = _shape_of(stack, size) if isinstance(kind, int) and kind == CONTINUOUS else None
     if shape is None:
 
-        def general(stack: Law, offsets: jax.Array, points: Any) -> jax.Array:
-            x, kinds = points
+        def general(params: Any, points: Any) -> jax.Array:
+            (stack, offsets), (x, kinds) = params, points
             logs = jax.vmap(lambda law: law.log_density(x, kind if kinds is None else kinds))(stack)
             return logs + offsets[:, None]
 
-        return use(general, 2 * size * dims, stack)
+        return use(general, 2 * size * dims, (stack, offsets))
+    shape = shape._replace(peak=shape.peak + offsets)
 
     def by_differences(shape: _Shape) -> Any:
         return use(functools.partial(_differences, dtype), size * dims, cast(shape, dtype))
@@ -79,11 +81,6 @@ def with_terms(
     return jax.lax.switch(largest(too_far), [*branches, by_differences], shape)
 
 
-def has_fast_form(stack: Law, size: int) -> bool:
-    """Whether the components are normal or Student-t."""
-    return _shape_of(stack, size) is not None
-
-
 def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tuple[Any, Any, Any]:
     """Scalar points pulled in to where z² fits in float32, and a and b that continue the tails.
 
@@ -92,16 +89,16 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     """
     shape = _shape_of(stack, len(weights)) if x.ndim == 1 and dtype == "float32" else None
     if shape is None:
-        return x, 0, 1
+        return x, None, None
     loc, whiten, _, power = jax.lax.stop_gradient(shape)
     # However narrow one component is, the widest must have reached its tail.
     reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
-        return near, 0, ratio**2
+        return near, jnp.zeros_like(x), ratio**2
     heaviest = shape.power[jnp.argmin(jnp.where(weights > 0, power, jnp.inf))]  # type: ignore[arg-type]
-    return near, -2 * heaviest * jnp.log(ratio), 1
+    return near, -2 * heaviest * jnp.log(ratio), jnp.ones_like(x)
 
 
 def _shape_of(stack: Law, size: int) -> _Shape | None:
@@ -131,8 +128,7 @@ def _shape_of(stack: Law, size: int) -> _Shape | None:
     return _Shape(loc, whiten, peak.sum(1), power[:, 0] if power.shape[1] == 1 else power)
 
 
-def _differences(dtype: str, shape: _Shape, offsets: jax.Array, points: Any) -> jax.Array:
-    shape = shape._replace(peak=shape.peak + offsets.astype(dtype))
+def _differences(dtype: str, shape: _Shape, points: Any) -> jax.Array:
     wide = points[0].reshape(len(points[0]), -1)
     x = wide.astype(dtype)
     if x.shape[1] == 1:
@@ -198,17 +194,12 @@ def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
     return jnp.hstack([second, -2 * first, constant]), shape.peak, shape.power
 
 
-def _product(
-    inner: str, dtype: str, full: bool, params: Any, offsets: jax.Array, points: Any
-) -> jax.Array:
+def _product(inner: str, dtype: str, full: bool, params: Any, points: Any) -> jax.Array:
     centre, coefficients, peak, power = params
     x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner)
     i, j = np.triu_indices(len(centre))
     features = jnp.hstack([x[:, i] * x[:, j] if full else x * x, x, jnp.ones_like(x[:, :1])])
-    if power is None:  # An infinity inside a matrix product could turn into NaN.
-        constant = coefficients[:, -1] + jnp.maximum(offsets, -1e30)
-        coefficients = jnp.column_stack([coefficients[:, :-1], constant])
     out = jnp.matmul(coefficients.astype(inner), features.T, precision="highest").astype(dtype)
     if power is None:
         return out
-    return _from_square(out, (peak + offsets).astype(dtype), power.astype(dtype))
+    return _from_square(out, peak.astype(dtype), power.astype(dtype))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core.gradients import safe_log
-from jaxbound.core.staging import flatten
+from jaxbound.core.gradients import graft, moving, partial_grad, partial_jvp, safe_log, slope_along
+from jaxbound.core.staging import unfused
+from jaxbound.distributions.law import VANISHING
 
-# (parameters, K offsets, a block of points) -> each component's log density plus its offset at
-# each point, K × block. A form folds the offsets into its own constants, which saves a pass.
-Terms = Callable[[Any, jax.Array, Any], jax.Array]
+# (parameters, a block of points) -> each component's weighted log density at each point, K × block.
+Terms = Callable[[Any, Any], jax.Array]
 
 
 class Tuning(NamedTuple):
@@ -23,7 +23,7 @@ class Tuning(NamedTuple):
 
 
 TUNINGS = {
-    "cpu": Tuning(block=2**18, wide_products=True),  # A block stays in the L2 cache.
+    "cpu": Tuning(block=600_000, wide_products=True),  # A block stays in the cache.
     "accelerator": Tuning(block=2**24, wide_products=False),  # Few launches; float64 is slow.
 }
 
@@ -39,28 +39,69 @@ def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:
     The backward pass recomputes each block, so it stores none of them.
     """
     count = len(jax.tree.leaves(points)[0])
-    blocks = -(-count // max(tuning().block // max(cost, 1), 32))
-    if blocks <= 1:
+    if (size := _block_size(count, cost)) == count:
         return function(points)
-    size = -(-count // (16 * blocks)) * 16
-    blocks = -(-count // size)
+    out = jax.lax.map(jax.checkpoint(function, prevent_cse=False), _split(points, size))
+    return _join(out, count)
 
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def summed_blocks(function: Callable[..., Any], cost: int, params: Any, points: Any) -> jax.Array:
+    """`map_blocks` of `function(params, rows)`, where only the sum has the right derivatives.
+
+    Each block then gives its part of the gradient at once, and is never recomputed.
+    """
+    return map_blocks(functools.partial(function, params), points, cost)
+
+
+@functools.partial(summed_blocks.defjvp, symbolic_zeros=True)
+def _summed_blocks_jvp(function: Callable[..., Any], cost: int, primals: Any, tangents: Any) -> Any:
+    (params, points), tangents = primals, moving(tangents)
+    count = len(jax.tree.leaves(points)[0])
+    size = _block_size(count, cost)
+
+    def step(total: Any, block: Any) -> Any:
+        start, rows = block
+
+        def counted(params: Any, rows: Any) -> jax.Array:
+            out = function(params, rows)
+            return jnp.where(start + jnp.arange(size) < count, out, 0)
+
+        out, (by_params, by_rows) = partial_grad(counted, (params, rows), tangents)
+        return jax.tree.map(jnp.add, total, by_params), (out, by_rows)
+
+    zeros = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), tangents[0])
+    by_params, rows = jax.lax.scan(step, zeros, (jnp.arange(0, count, size), _split(points, size)))
+    out, by_rows = _join(rows, count)
+    return out, jnp.full_like(out, slope_along((by_params, by_rows), tangents) / count)
+
+
+def _block_size(count: int, cost: int) -> int:
+    blocks = -(-count // max(tuning().block // max(cost, 1), 32))
+    return count if blocks <= 1 else -(-count // (16 * blocks)) * 16
+
+
+def _split(points: Any, size: int) -> Any:
     def split(rows: jax.Array) -> jax.Array:
-        padding = jnp.broadcast_to(rows[:1], (blocks * size - count, *rows.shape[1:]))
-        return jnp.concatenate([rows, padding]).reshape(blocks, size, *rows.shape[1:])
+        padding = jnp.broadcast_to(rows[:1], (-len(rows) % size, *rows.shape[1:]))
+        return jnp.concatenate([rows, padding]).reshape(
+            -(-len(rows) // size), size, *rows.shape[1:]
+        )
 
-    out = jax.lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(split, points))
-    return jax.tree.map(lambda a: a.reshape(blocks * size, *a.shape[2:])[:count], out)
+    return jax.tree.map(split, points)
 
 
-def settled(row: jax.Array, like: jax.Array | None = None) -> jax.Array:
+def _join(blocks: Any, count: int) -> Any:
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], blocks)
+
+
+def settled(row: jax.Array) -> jax.Array:
     """`row`, computed once. Otherwise XLA repeats the steps that made it for each component.
 
     XLA drops `optimization_barrier` before it fuses, but it never repeats a division. So divide by
-    ones that it cannot foresee, made from `like` if `row` is a tangent.
+    ones that it cannot foresee.
     """
-    like = row if like is None else like
-    return row / jnp.where(like == like, 1, 2).astype(row.dtype)
+    return row / jnp.where(row == row, 1, 2).astype(row.dtype)
 
 
 def log_add(logs: jax.Array) -> jax.Array:
@@ -70,66 +111,48 @@ def log_add(logs: jax.Array) -> jax.Array:
     return peak + safe_log(jnp.exp(logs - peak).sum(0))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def log_mix(
-    terms: Terms, cost: int, params: Any, weights: jax.Array, points: Any, known: Any = None
-) -> jax.Array:
-    """log Σₖ weightsₖ exp(termsₖ) at each point. `cost` is the entries that one point takes.
+def weigh(components: Any, weights: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+    """The components, offsets and presences from which `log_mix` gives a mixture with `weights`.
 
-    A caller that wants only derivatives passes the value as `known`.
+    Each weight is presence × exp(offset). One of zero has presence 0 and offset 0, and through that
+    offset it keeps its one-sided derivative. Its component's own parameters have none.
     """
-    if known is not None:
-        return known
-    log_weights = jnp.log(weights)
-
-    def block(points: Any) -> jax.Array:
-        return log_add(terms(params, log_weights, points)).astype(weights.dtype)
-
-    return map_blocks(block, points, cost)
-
-
-def _log_mix_jvp(terms: Terms, cost: int, primals: Any, tangents: Any) -> Any:
-    """d = Σₖ rₖ (dlₖ + dwₖ/wₖ), where rₖ = wₖ exp(lₖ - out) is component k's share of the point.
-
-    Knowing `out` saves autodiff's second pass for the maximum. A weight of zero keeps its
-    one-sided derivative, exp(lₖ - out).
-    """
-    params, weights, points, _ = primals
-    out = log_mix(terms, cost, *primals)
     used = weights > 0
-    scale = jnp.where(used, weights, 1)
-    d_params, d_weights, d_points = jax.tree.map(_nonzero, tangents[:3])
-    d_params = jax.tree.map(lambda d: jnp.where(used, d.T, 0).T, d_params)
-    offsets, d_offsets = jnp.log(scale), None if d_weights is None else d_weights / scale
+    scale = jnp.where(used, weights, 1 + weights)
+
+    def held(leaf: jax.Array) -> jax.Array:
+        rows = jnp.expand_dims(used, range(1, leaf.ndim))
+        return graft(leaf, jnp.where(rows, leaf, jax.lax.stop_gradient(leaf)))
+
+    return jax.tree.map(held, components), jnp.log(scale), jnp.where(used, 1, weights / scale)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log_mix(terms: Terms, params: Any, presence: jax.Array, points: Any) -> jax.Array:
+    """log Σₖ presenceₖ exp(termsₖ) at each point of a block. See `weigh`."""
+    return _shares(terms(params, points), presence)[0]
+
+
+@functools.partial(log_mix.defjvp, symbolic_zeros=True)
+def _log_mix_jvp(terms: Terms, primals: Any, tangents: Any) -> Any:
+    """d = Σₖ rₖ dlₖ, where rₖ = exp(lₖ - out) is component k's share of the point."""
+    params, presence, points = primals
+    d_params, _, d_points = moving(tangents)
     fixed_params, fixed_points = jax.tree.map(lambda _: None, (params, points))
-
-    def block(rows: Any) -> jax.Array:
-        points, d_points, out = rows
-        args = (params, offsets, points)
-        logs, d_logs = _partial_jvp(terms, args, (d_params, d_offsets, fixed_points))
-        if jax.tree.leaves(d_points):
-            moved = _partial_jvp(terms, args, (fixed_params, None, d_points))[1]
-            d_logs += jnp.where(used[:, None], moved, 0)
-        shares = jnp.exp(jnp.minimum(logs - settled(out.astype(logs.dtype)), 40))
-        return settled((shares * d_logs).sum(0), out).astype(weights.dtype)
-
-    rows = (points, d_points, jnp.where(jnp.isfinite(out), out, jnp.inf))
-    return out, map_blocks(block, rows, cost)
+    logs, d_logs = partial_jvp(terms, (params, points), (d_params, fixed_points))
+    if jax.tree.leaves(d_points):
+        moved = partial_jvp(terms, (params, points), (fixed_params, d_points))[1]
+        d_logs += jnp.where(presence[:, None] > 0, moved, 0)
+    out, shares, total = _shares(logs, presence)
+    total = jnp.where(out > VANISHING / 2, total, jnp.inf)
+    return out, ((shares * d_logs).sum(0) / total).astype(out.dtype)
 
 
-log_mix.defjvp(_log_mix_jvp, symbolic_zeros=True)
-
-
-def _nonzero(tangent: Any) -> Any:
-    return None if isinstance(tangent, jax.custom_derivatives.SymbolicZero) else tangent
-
-
-def _partial_jvp(function: Callable[..., Any], args: Any, tangents: Any) -> Any:
-    """`jax.jvp` in only those leaves whose tangent is not None."""
-    leaves, tree = flatten(args)
-    moving = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if t is not None}
-
-    def restricted(values: dict[int, Any]) -> Any:
-        return function(*tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-    return jax.jvp(restricted, ({i: leaves[i] for i in moving},), (moving,))
+def _shares(logs: jax.Array, presence: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mixture's log density, and the terms and their total relative to the largest."""
+    absent = jnp.where(presence > 0, 0, -jnp.inf).astype(logs.dtype)
+    peak = jax.lax.stop_gradient(logs + absent[:, None]).max(0)
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    shares = jnp.exp(jnp.minimum(logs - settled(peak), 40))
+    total = unfused(jnp.matmul(presence.astype(logs.dtype), shares, precision="highest"))
+    return (peak + safe_log(total)).astype(presence.dtype), shares, total

@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution, constraints
 
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
 from jaxbound.core.gradients import graft, spoil
-from jaxbound.core.staging import in_float64
+from jaxbound.core.staging import in_float64, summed_in_float64
 from jaxbound.distributions import members, supports
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.blend import Blend
@@ -236,51 +236,45 @@ def _on_laws(function: Callable[..., Any], mixture: Mixture, *args: Any) -> Any:
     return in_float64(lambda m, *args: function(as_laws(m, dtype), *args), box(mixture), *args)
 
 
-def _over_points(
-    function: Callable[..., jax.Array], batch: Batch, x: jax.Array, *values: jax.Array
-) -> Any:
-    """`function(law, points, *values)` for each law, at the points that broadcast against it.
-
-    Each of `values` has the shape of the result.
-    """
+def _over_points(function: Callable[..., jax.Array], batch: Batch, x: jax.Array) -> Any:
+    """`function(law, points)` for each law, at the points that broadcast against it."""
     event_shape = batch.law.traits.event_shape
     shape = common_shape(value=x.shape[: x.ndim - len(event_shape)], mixture=batch.shape)
     sizes = (1,) * (len(shape) - len(batch.shape)) + batch.shape
     own = [axis for axis, size in enumerate(sizes) if size != 1]
     batch = batch.reshape(tuple(sizes[axis] for axis in own))
-    rows = [
-        jnp.moveaxis(a, own, range(len(own)))
-        for a in (jnp.broadcast_to(x, shape + event_shape), *values)
-    ]
-    layout = rows[0].shape[: len(shape)]
+    x = jnp.moveaxis(jnp.broadcast_to(x, shape + event_shape), own, range(len(own)))
+    layout = x.shape[: len(shape)]
     count = math.prod(layout[len(own) :])
     if math.prod(shape) == 0:
         return jnp.zeros(shape)
 
-    def member(law: Law, x: jax.Array, *values: jax.Array) -> jax.Array:
+    def member(law: Law, x: jax.Array) -> jax.Array:
         missing = jnp.where(all_of_row(x == x), 0, jnp.nan)
-        return spoil(function(law, x, *values), ~law.valid(), law) + missing
+        return spoil(function(law, x), ~law.valid(), law) + missing
 
     cost = count * max(leaf.size for leaf in jax.tree.leaves(batch.law)) // math.prod(batch.shape)
-    rows = [a.reshape(*batch.shape, count, *a.shape[len(shape) :]) for a in rows]
-    out = map_members(member, [batch], *rows, group=tuning().block // cost)
+    x = x.reshape(*batch.shape, count, *event_shape)
+    out = map_members(member, [batch], x, group=tuning().block // cost)
     return jnp.moveaxis(out.reshape(layout), range(len(own)), own)
 
 
 @jax.jit
 def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
-    def log_prob(law: Law, x: jax.Array, *known: jax.Array) -> jax.Array:
-        one_stack = isinstance(law, Blend) and len(law.stacks) == len(law.traits.kinds) == 1
-        known = known if one_stack else ()
-        *others, out = (law.log_density(x, kind, *known) for kind in sorted(law.traits.kinds))
+    def log_prob(summed: bool, law: Law, x: jax.Array) -> jax.Array:
+        hint = [summed] if isinstance(law, Blend) and len(law.traits.kinds) == 1 else []
+        *others, out = (law.log_density(x, kind, *hint) for kind in sorted(law.traits.kinds))
         for other in others:
             out = jnp.where(out > -jnp.inf, out, other)
-        return jnp.where(out <= VANISHING, -jnp.inf, out)
+        return graft(jnp.where(out <= VANISHING, -jnp.inf, out), out)
 
-    run = functools.partial(_on_laws, functools.partial(_over_points, log_prob))
-    # Otherwise the backward pass would find the value again, and XLA does not always notice.
-    known = jax.lax.stop_gradient(run(*jax.lax.stop_gradient((mixture, value))))
-    return graft(known, run(mixture, value, known))
+    def run(summed: bool, boxed: Box, x: jax.Array) -> jax.Array:
+        return _over_points(functools.partial(log_prob, summed), as_laws(boxed, dtype), x)
+
+    dtype, args = working_dtype(), (box(mixture), value)
+    if len(mixture.positions) * value.size <= tuning().block:
+        return in_float64(functools.partial(run, False), *args)
+    return summed_in_float64(functools.partial(run, False), functools.partial(run, True), *args)
 
 
 @jax.jit

@@ -74,6 +74,34 @@ def test_values_and_gradients_keep_float64_accuracy(family, dims, device, monkey
             assert np.linalg.norm(found - reference) < 1e-3 * np.linalg.norm(reference)
 
 
+@pytest.mark.parametrize(("family", "dims"), [("normal", 1), ("normal", 2), ("logistic", 1)])
+def test_a_log_likelihood_has_every_derivative(family, dims, monkeypatch):
+    """A sum over many blocks has a faster gradient, which must serve only where it is right."""
+    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS["cpu"]._replace(block=2**11))
+    rng = np.random.default_rng(1)
+    loc, x = (np.float32(rng.normal(size=(n, dims))) for n in (K, N + 1))
+    weights = np.float32(np.arange(K) % 5)
+
+    def ours(weights, loc, x):
+        return jb.Mixture(components(family, loc, jnp.ones_like(loc)), weights).log_prob(x)
+
+    def plain(weights, loc, x):
+        logs = components(family, loc, jnp.ones_like(loc)).log_prob(x[:, None])
+        return jnp.log(jnp.exp(logs) @ weights / weights.sum())
+
+    def derivatives(log_prob):
+        def gradient(loc, emphasis):
+            return jax.grad(lambda *args: emphasis @ log_prob(*args), (0, 1, 2))(weights, loc, x)
+
+        even, uneven = jnp.full(N + 1, 0.5), jnp.cos(jnp.arange(N + 1))
+        both = jax.vmap(gradient, (None, 0))(loc, jnp.stack([even, uneven]))
+        return both, jax.jvp(lambda *a: gradient(*a)[1:], (loc, even), (loc**2, uneven))
+
+    found, expected = (jax.jit(derivatives, static_argnums=0)(f) for f in (ours, plain))
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) < 1e-4 * np.linalg.norm(b)
+
+
 @pytest.mark.parametrize("dims", [1, 8])
 def test_scratch_memory_is_linear(dims):
     def loss(loc, scale, x):
