@@ -20,7 +20,7 @@ from jaxbound.distributions.law import Law, Traits, each, take
 class Blend(Law):
     """Stacks of components, one stack for each family, and weights that run through all of them.
 
-    `dtype` is the precision of the K × N work on normal and Student-t components.
+    `dtype` is the precision of the K × N exponentials, and of normal and Student-t terms.
     """
 
     stacks: tuple[Law, ...]
@@ -83,7 +83,7 @@ class Blend(Law):
             def use(terms: Terms, cost: int, params: Any) -> jax.Array:
                 def block(params: Any, rows: Any) -> jax.Array:
                     points, a, b = rows
-                    out = log_mix(terms, *params, points)
+                    out = log_mix(terms, self.dtype, *params, points)
                     return out if a is None else a + b * out
 
                 if summed:
@@ -102,7 +102,9 @@ class Blend(Law):
             weights = jnp.where(totals[-1] > 0, weights, 1.0)
             logs.append(mix(stack, weights / weights.sum()))
         _, offsets, presence = weigh((), jnp.stack(totals))
-        return log_mix(lambda w, rows: rows + w[:, None], offsets, presence, jnp.stack(logs))
+        return log_mix(
+            lambda w, rows: rows + w[:, None], "float64", offsets, presence, jnp.stack(logs)
+        )
 
     def reduce_components(
         self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any

@@ -1,13 +1,17 @@
 """Points from uniforms, family by family. None of these needs TensorFlow Probability."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import ndtr
+from numpy.polynomial import chebyshev
+from scipy.special import ndtri
 
 from jaxbound.distributions import supports
 
@@ -77,10 +81,38 @@ def recipe(d: Any) -> Recipe | None:
     return recipes.get(name)
 
 
+def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Random 32-bit words. JAX makes 64 bits for each that it is asked for, so use both halves."""
+    count = math.prod(shape)
+    pairs = jax.random.bits(key, (-(-count // 2),), jnp.uint64)
+    return jnp.concatenate([pairs >> 32, pairs]).astype(jnp.uint32)[:count].reshape(shape)
+
+
+def as_uniforms(words: jax.Array) -> jax.Array:
+    """A number in (0, 1) from each 32-bit word."""
+    return ((words >> 1).astype(jnp.int32).astype(float) + 0.5) * 2.0**-31
+
+
 def normal(u: jax.Array) -> jax.Array:
-    """The standard normal quantile. Single precision is ample for placing a point, and faster."""
-    centred = jnp.clip(2 * u - 1, -1 + 2.0**-24, 1 - 2.0**-24).astype(jnp.float32)
-    return 2**0.5 * jax.lax.erf_inv(centred).astype(float)
+    """The standard normal quantile, to single precision, faster and further out than `erf_inv`.
+
+    It is 2u - 1 times a function of s = √(2 - log 4u(1 - u)) that a polynomial fits.
+    """
+    product = jnp.maximum(4 * u * (1 - u), math.exp(-_FARTHEST)).astype(jnp.float32)
+    offset, slope = map(float, _STRETCH.mapparms())
+    t, total = offset + slope * jnp.sqrt(2 - jnp.log(product)), jnp.float32(0)
+    for coefficient in chebyshev.cheb2poly(_STRETCH.coef)[::-1]:
+        total = total * t + float(coefficient)
+    return (2 * u - 1) * total.astype(float)
+
+
+def _stretch(s: np.ndarray) -> np.ndarray:
+    centred = np.sqrt(-np.expm1(2 - s**2))
+    return -ndtri(np.exp(2 - s**2) / (1 + centred) / 2) / centred
+
+
+_FARTHEST = 21  # The greatest -log 4u(1 - u), a little beyond any of `as_uniforms`.
+_STRETCH = chebyshev.Chebyshev.interpolate(_stretch, 15, np.sqrt([2, 2 + _FARTHEST]))
 
 
 def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:

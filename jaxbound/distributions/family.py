@@ -19,6 +19,8 @@ from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits,
 
 # Families whose log density and its gradient are finite everywhere, so they need no guard.
 _SMOOTH = ("Normal", "StudentT", "Cauchy", "MultivariateNormal", "MultivariateStudentT")
+# The same at every finite point of a support that holds zero.
+_TAME = ("Laplace", "AsymmetricLaplace", "Logistic", "Exponential", "HalfNormal", "HalfCauchy")
 _CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 _MOST_ENTRIES = 2**20  # In the table that lists a multinomial support.
 
@@ -62,6 +64,10 @@ class Family(Law):
             return self._of_kind(kind, d.log_prob(x))
         low, high = jax.lax.stop_gradient(self.hull())
         inside = all_of_row((x >= low) & (x <= high)) & supports.contains(supports.declared(d), x)
+        if draws.builtin_name(d) in _TAME:
+            inside &= jnp.isfinite(x)
+            value = _log_prob(d, jnp.where(inside, x, 0))
+            return self._of_kind(kind, jnp.where(inside, value, -jnp.inf))
         discrete = ATOM in self.traits.kinds
         if discrete:
             inside &= all_of_row(x == jnp.round(x))
@@ -166,7 +172,9 @@ def _log_prob(d: Any, x: jax.Array) -> jax.Array:
         # The log density is two straight lines. Rounding their corner changes the mass by 1e-9,
         # and lets quadrature see the second derivative that sits there.
         loc, width = corner
-        radius = jnp.hypot(x - loc, width)
+        radius = jnp.sqrt((x - loc) ** 2 + width**2)
+        if draws.builtin_name(d) == "Laplace":
+            return d.log_prob(loc) - radius / d.scale
         return (
             d.log_prob((loc + x + radius) / 2)
             + d.log_prob((loc + x - radius) / 2)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbound.core import result
 from jaxbound.core.gradients import safe_log
@@ -77,5 +78,16 @@ class Point(Law):
 def pick(weights: jax.Array, uniform: jax.Array) -> jax.Array:
     """The index that `uniform` falls on when the weights are laid end to end."""
     ends = jnp.cumsum(weights)
-    method = "compare_all" if len(ends) <= 16 else "scan_unrolled"
-    return jnp.minimum(jnp.searchsorted(ends, uniform * ends[-1], method=method), len(ends) - 1)
+    goal, ends = uniform * ends[-1], ends[:-1]
+    if len(ends) < 16:
+        return (ends < goal).sum(dtype=jnp.int32)
+    # Find it bit by bit, which is twice as fast as `searchsorted`.
+    bits = len(ends).bit_length()
+    ends = jnp.pad(ends, (1, 2**bits - len(ends) - 1), constant_values=jnp.inf)
+
+    def halve(index: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(ends[index + bit] < goal, index + bit, index), None
+
+    return jax.lax.scan(halve, jnp.uint32(0), 2 ** np.arange(bits, dtype=np.uint32)[::-1])[
+        0
+    ].astype(jnp.int32)

@@ -39,7 +39,7 @@ def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:
     The backward pass recomputes each block, so it stores none of them.
     """
     count = len(jax.tree.leaves(points)[0])
-    if (size := _block_size(count, cost)) == count:
+    if (size := block_size(count, cost)) == count:
         return function(points)
     out = jax.lax.map(jax.checkpoint(function, prevent_cse=False), _split(points, size))
     return _join(out, count)
@@ -58,7 +58,7 @@ def summed_blocks(function: Callable[..., Any], cost: int, params: Any, points: 
 def _summed_blocks_jvp(function: Callable[..., Any], cost: int, primals: Any, tangents: Any) -> Any:
     (params, points), tangents = primals, moving(tangents)
     count = len(jax.tree.leaves(points)[0])
-    size = _block_size(count, cost)
+    size = block_size(count, cost)
 
     def step(total: Any, block: Any) -> Any:
         start, rows = block
@@ -76,7 +76,8 @@ def _summed_blocks_jvp(function: Callable[..., Any], cost: int, primals: Any, ta
     return out, jnp.full_like(out, slope_along((by_params, by_rows), tangents) / count)
 
 
-def _block_size(count: int, cost: int) -> int:
+def block_size(count: int, cost: int) -> int:
+    """Rows in each block. XLA vectorises a loop that it shares among threads only if it is even."""
     blocks = -(-count // max(tuning().block // max(cost, 1), 32))
     return count if blocks <= 1 else -(-count // (16 * blocks)) * 16
 
@@ -127,14 +128,14 @@ def weigh(components: Any, weights: jax.Array) -> tuple[Any, jax.Array, jax.Arra
     return jax.tree.map(held, components), jnp.log(scale), jnp.where(used, 1, weights / scale)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def log_mix(terms: Terms, params: Any, presence: jax.Array, points: Any) -> jax.Array:
-    """log Σₖ presenceₖ exp(termsₖ) at each point of a block. See `weigh`."""
-    return _shares(terms(params, points), presence)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def log_mix(terms: Terms, dtype: str, params: Any, presence: jax.Array, points: Any) -> jax.Array:
+    """log Σₖ presenceₖ exp(termsₖ) at each point of a block, with exponentials in `dtype`."""
+    return _shares(terms(params, points), presence, dtype)[0]
 
 
 @functools.partial(log_mix.defjvp, symbolic_zeros=True)
-def _log_mix_jvp(terms: Terms, primals: Any, tangents: Any) -> Any:
+def _log_mix_jvp(terms: Terms, dtype: str, primals: Any, tangents: Any) -> Any:
     """d = Σₖ rₖ dlₖ, where rₖ = exp(lₖ - out) is component k's share of the point."""
     params, presence, points = primals
     d_params, _, d_points = moving(tangents)
@@ -143,16 +144,16 @@ def _log_mix_jvp(terms: Terms, primals: Any, tangents: Any) -> Any:
     if jax.tree.leaves(d_points):
         moved = partial_jvp(terms, (params, points), (fixed_params, d_points))[1]
         d_logs += jnp.where(presence[:, None] > 0, moved, 0)
-    out, shares, total = _shares(logs, presence)
+    out, shares, total = _shares(logs, presence, dtype)
     total = jnp.where(out > VANISHING / 2, total, jnp.inf)
     return out, ((shares * d_logs).sum(0) / total).astype(out.dtype)
 
 
-def _shares(logs: jax.Array, presence: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _shares(logs: jax.Array, presence: jax.Array, dtype: str) -> tuple[Any, Any, Any]:
     """The mixture's log density, and the terms and their total relative to the largest."""
     absent = jnp.where(presence > 0, 0, -jnp.inf).astype(logs.dtype)
     peak = jax.lax.stop_gradient(logs + absent[:, None]).max(0)
     peak = jnp.where(jnp.isfinite(peak), peak, 0)
-    shares = jnp.exp(jnp.minimum(logs - settled(peak), 40))
-    total = unfused(jnp.matmul(presence.astype(logs.dtype), shares, precision="highest"))
+    shares = jnp.exp(jnp.minimum((logs - settled(peak)).astype(dtype), 40))
+    total = unfused(jnp.matmul(presence.astype(dtype), shares, precision="highest"))
     return (peak + safe_log(total)).astype(presence.dtype), shares, total

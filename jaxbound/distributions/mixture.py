@@ -18,7 +18,8 @@ from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
-from jaxbound.distributions.kernels import tuning
+from jaxbound.distributions.draws import as_uniforms, random_words
+from jaxbound.distributions.kernels import block_size, tuning
 from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
 
 _SOME_WEIGHT = Rule(lambda total: total > 0, "positive, since they cannot all be zero")
@@ -293,18 +294,25 @@ def _hull(mixture: Mixture) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(mixture: Mixture, key: jax.Array, sample_shape: tuple[int, ...]) -> jax.Array:
-    def point(law: Law, key: jax.Array) -> jax.Array:
-        uniform_key, spare_key = jax.random.split(key)
-        uniforms = jax.random.uniform(uniform_key, (law.traits.uniforms,), minval=1e-16)
-        x = law.draw(uniforms, spare_key)[0]
+    def point(row: tuple[Law, jax.Array, jax.Array]) -> jax.Array:
+        law, uniforms, key = row
+        x = law.draw(uniforms, key)[0]
         return x.astype(int) if law.traits.integers else jnp.where(law.valid(), x, jnp.nan)
 
     def sample(batch: Batch, key: jax.Array) -> jax.Array:
-        def one(key: jax.Array) -> jax.Array:
-            keyed = Batch((batch.law, jax.random.split(key, batch.shape)), batch.shape)
-            return keyed.map(lambda pair: point(*pair))
+        # Each draw copies one component's parameters.
+        cost = 2 * sum(leaf.size for leaf in jax.tree.leaves(batch.law)) // len(mixture.positions)
+        count = math.prod(sample_shape)
+        shape = (block_size(count, cost), *batch.shape)
+        blocks = -(-count // max(shape[0], 1))
 
-        x = jax.lax.map(one, jax.random.split(key, math.prod(sample_shape)), batch_size=4096)
-        return x.reshape(sample_shape + x.shape[1:])
+        def block(key: jax.Array) -> jax.Array:
+            uniform_key, spare_key = jax.random.split(key)
+            uniforms = as_uniforms(random_words(uniform_key, (batch.law.traits.uniforms, *shape)))
+            rows = jnp.moveaxis(uniforms, 0, -1), jax.random.split(spare_key, shape)
+            return jax.vmap(lambda row: Batch((batch.law, *row), batch.shape).map(point))(rows)
+
+        x = jax.lax.collapse(jax.lax.map(block, jax.random.split(key, blocks)), 0, 2)
+        return x[:count].reshape(sample_shape + x.shape[1:])
 
     return _on_laws(sample, jax.lax.stop_gradient(mixture), key)

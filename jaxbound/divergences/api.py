@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,13 +113,11 @@ def cross_entropy(
     method: str = "auto",
 ) -> Estimate:
     """The cross-entropy -E_p log q, as the entropy of p plus KL(p‖q). Arguments as in `tv`."""
-    keys = (None, None) if key is None else jax.random.split(need_key(key, "sample"))
     half = num_samples and max(whole_number("num_samples", num_samples, least=4) // 2, 4)
-    own = entropy(p, key=keys[0], num_samples=half, method=method)
-    extra = kl(p, q, key=keys[1], num_samples=half, method=method)
-    slower = max(own.method, extra.method, key=methods.METHODS.index)
-    stderr, status = jnp.hypot(own.stderr, extra.stderr), own.status | extra.status
-    return Estimate(own.value + extra.value, stderr, status, "cross_entropy", slower)
+    boxes, plan = _plan(KL, False, half, method, p=p, q=q)
+    out = _cross_entropy(boxes, None if key is None else need_key(key, "sample"), plan)
+    raise_if_invalid(out.status, boxes)
+    return out
 
 
 def options_for(method: str, num_samples: int | None) -> Options:
@@ -137,15 +135,31 @@ def raise_if_invalid(status: Any, boxes: dict[str, Any]) -> None:
                 raise ValueError(f"{name} has a parameter or weight that is NaN or out of range.")
 
 
-def _call(
-    integrand: Integrand, root: bool, key: Any, num_samples: Any, method: str, **given: Any
-) -> Estimate:
+class _Plan(NamedTuple):
+    """All that is static in a call. `root` asks for the square root."""
+
+    integrand: Integrand
+    root: bool
+    options: Options
+    rule: Any = None  # A registered closed form.
+    shared: int = 0  # How many outer transforms the two sides share.
+
+
+def _plan(
+    integrand: Integrand, root: bool, num_samples: Any, method: str, **given: Any
+) -> tuple[dict[str, Box], _Plan]:
     boxes = {name: box_distribution(name, d) for name, d in given.items()}
     options = options_for(method, num_samples)
     rule = REGISTERED.get((integrand.name, *map(type, given.values())))
     rule = rule if method in ("auto", "exact") else None
-    key = None if key is None else need_key(key, "sample")
-    out = _compiled(boxes, key, integrand, root, options, rule, _count_shared(*given.values()))
+    return boxes, _Plan(integrand, root, options, rule, _count_shared(*given.values()))
+
+
+def _call(
+    integrand: Integrand, root: bool, key: Any, num_samples: Any, method: str, **given: Any
+) -> Estimate:
+    boxes, plan = _plan(integrand, root, num_samples, method, **given)
+    out = _compiled(boxes, None if key is None else need_key(key, "sample"), plan)
     raise_if_invalid(out.status, boxes)
     return out
 
@@ -167,16 +181,20 @@ def _count_shared(p: Any, q: Any = None) -> int:
     return count
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
-def _compiled(
-    boxes: dict[str, Box],
-    key: Any,
-    integrand: Integrand,
-    root: bool,
-    options: Options,
-    rule: Any,
-    shared: int,
-) -> Estimate:
+@functools.partial(jax.jit, static_argnums=2)
+def _cross_entropy(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
+    keys = (None, None) if key is None else jax.random.split(key)
+    own = _compiled({"p": boxes["p"]}, keys[0], _Plan(ENTROPY, False, plan.options))
+    extra = _compiled(boxes, keys[1], plan)
+    slower = max(own.method, extra.method, key=methods.METHODS.index)
+    stderr, status = jnp.hypot(own.stderr, extra.stderr), own.status | extra.status
+    return Estimate(own.value + extra.value, stderr, status, "cross_entropy", slower)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
+    integrand, root, options, rule, shared = plan
+
     def finish(out: Estimate, laws: Any) -> Estimate:
         if root:
             value = safe_sqrt(out.value)

@@ -38,7 +38,7 @@ class Cells(NamedTuple):
 
     def panels(self, index: jax.Array) -> jax.Array:
         """The first panels with these numbers, as rows of (cell, least t, greatest t)."""
-        cell = jnp.minimum((index[:, None] >= self.ends).sum(1), len(self.ends) - 1)
+        cell = jnp.minimum((index[:, None] >= self.ends).sum(1, jnp.int32), len(self.ends) - 1)
         rung = index - jnp.where(cell > 0, self.ends[cell - 1], 0) - self.pole[cell]
 
         def cut(rung: jax.Array) -> jax.Array:
@@ -125,7 +125,7 @@ def _local_widths(places: jax.Array, widths: jax.Array) -> jax.Array:
 def _needed(places: jax.Array, widths: jax.Array, pole: jax.Array, most_panels: int) -> jax.Array:
     """Drops the bumps that the cells of a near neighbour will resolve."""
     steps = jnp.diff(places) / jnp.minimum(widths[1:], widths[:-1])
-    if len(places) <= 8:
+    if len(places) <= min(most_panels // 8, 8):
         apart = steps > 1e-6
     else:
         distance = jnp.cumsum(jnp.minimum(steps, 20 * _SPACING))

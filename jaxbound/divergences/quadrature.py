@@ -2,9 +2,12 @@
 
 A first pass, with no derivatives, splits panels until each is smooth. It gives the value. A
 derivative is that of the same rule on the panels that were accepted. Both passes stop when they
-are done, so the budget limits the work and does not set it.
+are done, so the budget limits the work and does not set it. A budget of one chunk leaves no room
+to split, so a single pass gives the value and its derivatives.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,19 +43,25 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     if budget is not None:
         most = min(max(budget // 9, 32 if problem.has_poles else _CHUNK), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
-    fixed = problem._replace(params=jax.lax.stop_gradient(problem.params))
+    motion, zeros = motion_of(problem.laws, problem.breaks), problem.zeros()
+    first = jnp.minimum(cells.ends[-1], most)
+    assess = functools.partial(_assess, tolerance, tolerance / jnp.maximum(100, 3 * first), cells)
     # Panels evaluated together. Many integrals mean fewer, so that they stay in the cache.
-    size = min(max(tuning().block // (32 * len(problem.zeros().values)), 1), _CHUNK)
-    state = _refine(fixed, cells, most, size, tolerance)
+    size = min(max(tuning().block // (64 * len(zeros.values)), 1), _CHUNK)
+    if most == size:
+        index = jnp.arange(size)
+        parts = assess(problem, motion, cells.panels(jnp.minimum(index, first - 1)))[0]
+        return _total(parts, index < first)
+
+    fixed = problem._replace(params=jax.lax.stop_gradient(problem.params))
+    state = _refine(functools.partial(assess, fixed, None), cells, zeros, first, most, size)
 
     def chunk(i: jax.Array, params: Any, motion: Any, cells: Any, kept: Any, count: Any) -> Any:
         index = i * size + jnp.arange(size)
         rows = kept[jnp.minimum(index, count - 1)]
         terms, masses = _evaluate(problem._replace(params=params), motion, cells, rows)
-        parts = _integrals(problem, terms), panels.integral(masses)
-        return [jnp.where(index < count, part, 0).sum(-1) for part in parts]
+        return _total((_integrals(problem, terms), panels.integral(masses)), index < count)
 
-    motion = motion_of(problem.laws, problem.breaks)
     chunks = -(-state.accepted // size)
     values, masses = sum_over(
         chunk, chunks, problem.params, motion, cells, state.kept, state.accepted
@@ -61,48 +70,62 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     return Sums(graft(sums.values, values), graft(sums.masses, masses), sums.errors)
 
 
-def _refine(problem: Problem, cells: mesh.Cells, most: int, size: int, tolerance: float) -> _State:
-    first = jnp.minimum(cells.ends[-1], most)
-    least = tolerance / jnp.maximum(100, 3 * first)
-
+def _refine(
+    assess: Callable[..., Any], cells: mesh.Cells, zeros: Sums, first: Any, most: int, size: int
+) -> _State:
     def step(state: _State) -> _State:
         index = state.taken + jnp.arange(size)
         total = first + state.queued
         real = index < total
         index = jnp.minimum(index, total - 1)
         rows = jnp.where((index < first)[:, None], cells.panels(index), state.queue[index - first])
-        terms, masses = _evaluate(problem, None, cells, rows)
-        values, found = _integrals(problem, terms), panels.integral(masses)
-        errors = panels.roughness(terms)
-
-        rough = (panels.roughness(masses) > tolerance * found + least).any(0)
-        if not problem.absolute:  # Otherwise the terms are differences of the masses.
-            rough |= (errors > tolerance * (jnp.abs(values) + found.max(0)) + least).any(0)
+        parts, rough, quarters = assess(rows)
         rough &= real
         slot = state.queued + 4 * (jnp.cumsum(rough) - 1)
         split = rough & (first + slot + 4 <= most) & (rows[:, 2] - rows[:, 1] > 1e-9)
         accept = real & ~split
-        errors = jnp.where(rough, errors, errors / 4)  # A smooth panel's series falls on.
-        if problem.absolute:
-            errors += jnp.where(rough, 0, panels.kink_error(terms))
-        if problem.unbounded:
-            values, errors = _beyond(cells, rows, terms, masses[0], values, errors)
-
         slots = jnp.where(split[:, None], slot[:, None] + np.arange(4), most)
         places = jnp.where(accept, state.accepted + jnp.cumsum(accept) - 1, most)
-        parts = (jnp.where(accept, part, 0).sum(-1) for part in (values, found, errors))
         return _State(
             taken=state.taken + real.sum(),
             queued=state.queued + 4 * split.sum(),
             accepted=state.accepted + accept.sum(),
-            queue=state.queue.at[slots].set(_quarters(rows, terms, masses), mode="drop"),
+            queue=state.queue.at[slots].set(quarters, mode="drop"),
             kept=state.kept.at[places].set(rows, mode="drop"),
-            sums=state.sums.plus(Sums(*parts)),
+            sums=state.sums.plus(_total(parts, accept)),
         )
 
     zero, empty = jnp.zeros((), int), jnp.zeros((most, 3))
-    start = _State(zero, zero, zero, empty, empty, problem.zeros())
+    start = _State(zero, zero, zero, empty, empty, zeros)
     return jax.lax.while_loop(lambda s: largest(s.taken < first + s.queued), step, start)
+
+
+def _assess(
+    tolerance: float,
+    least: jax.Array,
+    cells: mesh.Cells,
+    problem: Problem,
+    motion: Motion | None,
+    rows: jax.Array,
+) -> tuple[Sums, jax.Array, jax.Array]:
+    """Each panel's sums, whether it is too rough for them, and the children that it would have."""
+    terms, masses = _evaluate(problem, motion, cells, rows)
+    values, found = _integrals(problem, terms), panels.integral(masses)
+    terms, masses = jax.lax.stop_gradient((terms, masses))
+    errors = panels.roughness(terms)
+    rough = (panels.roughness(masses) > tolerance * found + least).any(0)
+    if not problem.absolute:  # Otherwise the terms are differences of the masses.
+        rough |= (errors > tolerance * (jnp.abs(values) + found.max(0)) + least).any(0)
+    errors = jnp.where(rough, errors, errors / 4)  # A smooth panel's series falls on.
+    if problem.absolute:
+        errors += jnp.where(rough, 0, panels.kink_error(terms))
+    if problem.unbounded:
+        values, errors = _beyond(cells, rows, terms, masses[0], values, errors)
+    return Sums(values, found, errors), rough, _quarters(rows, terms, masses)
+
+
+def _total(parts: Any, counted: jax.Array) -> Any:
+    return jax.tree.map(lambda part: jnp.where(counted, part, 0).sum(-1), parts)
 
 
 def _integrals(problem: Problem, terms: jax.Array) -> jax.Array:

@@ -3,8 +3,9 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+from jaxbound.distributions.draws import as_uniforms, random_words
 
 _MOST_DIMENSIONS = 21_201  # The length of the table of direction numbers.
 
@@ -12,11 +13,11 @@ _MOST_DIMENSIONS = 21_201  # The length of the table of direction numbers.
 def uniforms(key: jax.Array, replicates: int, count: int, dims: int, quasi: bool) -> jax.Array:
     """`replicates` independent sets of `count` points in (0, 1)^dims. Each point is uniform."""
     if quasi and 0 < dims <= _MOST_DIMENSIONS:
-        seeds = jax.random.bits(key, (2, replicates, 1, dims), jnp.uint32)
+        seeds = jax.random.bits(key, (2, replicates, 1, dims), np.uint32)
         bits = _reverse(_scramble(_reversed_sobol(count, dims), seeds[0], seeds[1]))
     else:
-        bits = jax.random.bits(key, (replicates, count, dims), jnp.uint32)
-    return ((bits >> 1).astype(jnp.int32).astype(float) + 0.5) * 2.0**-31
+        bits = random_words(key, (replicates, count, dims))
+    return as_uniforms(bits)
 
 
 @functools.lru_cache(maxsize=32)
