@@ -38,6 +38,13 @@ def transformed(job, form):
     return gradient if form == "grad" else job.function, (first, *rest)
 
 
+def empty_call(function, args):
+    """The floor: a compiled call with the same arguments, that writes zeros for the results."""
+    shapes = jax.eval_shape(function, *args)
+    call = jax.jit(lambda *_: jax.tree.map(jnp.zeros_like, shapes), keep_unused=True)
+    return functools.partial(call, *args)
+
+
 def host_mib(call):
     tracemalloc.start()
     call()
@@ -78,6 +85,7 @@ def measure(case, size, forms):
         if form == "jit":
             memory = function.lower(*args).compile().memory_analysis()
             mib = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 2**20
+            calls["floor"] = empty_call(function, args)
     if case.forms == ("eager",):
         mib = host_mib(calls["eager"])
 
@@ -86,7 +94,7 @@ def measure(case, size, forms):
     agree = all(check[0] for check in checks)
     times = race(calls | {"baseline": job.baseline}, seconds=WINDOW, rounds=2)
     times["baseline"] *= checks[0][1]
-    cells = [1e3 * times[form] if form in times else "" for form in (*FORMS, "baseline")]
+    cells = [1e3 * times[form] if form in times else "" for form in (*FORMS, "floor", "baseline")]
     ratios = [times["baseline"] / times[form] if form in times else "" for form in FORMS[:2]]
     verdict = "yes" if agree else "NO"
     row(case.name, f"{size:,} {case.unit}", first, *cells, *ratios, mib, case.against, verdict)
@@ -112,8 +120,8 @@ def main(argv=None):
         parser.error(f"choose words from: {'; '.join(case.name for case in CASES)}")
     header(
         "Times in ms. A ratio is the baseline's time over ours",
-        *("case", "size", "first call, s", "eager", "jit", "grad", f"vmap of {BATCH}", "baseline"),
-        *("ratio, eager", "ratio, jit", "peak MiB", "against", "agree"),
+        *("case", "size", "first call, s", "eager", "jit", "grad", f"vmap of {BATCH}"),
+        *("empty call", "baseline", "ratio, eager", "ratio, jit", "peak MiB", "against", "agree"),
     )
     if wrong := [case.name for case in chosen if not run(case, args.every_form)]:
         sys.exit(f"These disagree with their baselines: {'; '.join(wrong)}")

@@ -11,7 +11,6 @@ transformed function. So each rule below transforms the function with 64 bits on
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,14 +19,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxbound.core.gradients import (
-    first_of_two,
-    graft,
-    moving,
-    partial_grad,
-    partial_jvp,
-    slope_along,
-)
+from jaxbound.core.gradients import partial_jvp
 from jaxbound.core.lapack import in_small_groups
 
 _STAGED = contextvars.ContextVar("staged", default=False)
@@ -55,45 +47,6 @@ def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:
     Under `vmap` the loop runs to the largest count, so `term` must be zero past its own.
     """
     return _stage(term, (largest(count), *args), mode="loop")
-
-
-def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
-    """`in_float64` for a function whose first result is a scalar, and whose others are constants.
-
-    One pass then gives the value and the gradient, where otherwise the second repeats the first.
-    """
-
-    def rule(args: Any, tangents: Any) -> Any:
-        out, gradient = in_float64(lambda args: partial_grad(function, args, tangents), args)
-        (value, *others), shape = flatten(out)
-        slope = jnp.asarray(slope_along(gradient, tangents), value.dtype)
-        zeros = jax.custom_derivatives.zero_from_primal(others, symbolic_zeros=True)
-        return out, shape.unflatten([slope, *zeros])
-
-    return _with_rule(function, rule, args)
-
-
-def summed_in_float64(function: Callable[..., Any], summed: Callable[..., Any], *args: Any) -> Any:
-    """`in_float64` for an array that callers usually add up, as they do a log likelihood.
-
-    `summed` gives the same array, and a faster gradient that is right only for its sum. That one is
-    found with the value. The backward pass uses it if every entry has the same cotangent.
-    """
-
-    def rule(args: Any, tangents: Any) -> Any:
-        out, gradient = in_float64(lambda args: partial_grad(summed, args, tangents), args)
-        general = functools.partial(in_float64, function, rare=True)
-        same, slopes = partial_jvp(general, args, tangents)
-        total = jnp.asarray(slope_along(gradient, tangents), out.dtype)
-        return graft(jax.lax.stop_gradient(out), same), _with_sum.bind(slopes, total)
-
-    return _with_rule(function, rule, args)
-
-
-def _with_rule(function: Callable[..., Any], rule: Callable[..., Any], args: Any) -> Any:
-    call = jax.custom_jvp(functools.partial(in_float64, function))
-    call.defjvp(lambda args, tangents: rule(args, moving(tangents)), symbolic_zeros=True)
-    return call(*jax.tree.map(jnp.asarray, args))
 
 
 @jax.custom_batching.custom_vmap
@@ -206,25 +159,21 @@ def _run(*args: Any, body: Any, mode: str) -> Any:
 
 
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
+    rule = mlir.lower_fun(_run, multiple_results=True)
     with _own_settings():
-        return mlir.lower_fun(_run, multiple_results=True)(
-            in_small_groups(context), *args, **params
-        )
+        return rule(in_small_groups(context), *args, **params)
 
 
 def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
-    moves = [type(tangent) is not ad.Zero for tangent in tangents]
+    moving = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
     floats = [_is_float(aval) for aval in body.out_avals]
 
     def derivative(args: Any, tangents: Any) -> Any:
-        def function(*moving: Any) -> Any:
-            return _pick(core.jaxpr_as_fun(body)(*_fill(args, moves, moving)), floats)
-
-        return jax.jvp(function, _pick(args, moves), tangents)[1]
+        return _pick(partial_jvp(core.jaxpr_as_fun(body), args, tangents)[1], floats)
 
     out = _call.bind(*args, body=body, mode=mode)
     mode = "once" if mode == "unless zero" else mode
-    slopes = _stage(derivative, (list(args), _pick(tangents, moves)), mode=mode)
+    slopes = _stage(derivative, (list(args), moving), mode=mode)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in body.out_avals]
     return out, _fill(zeros, floats, slopes)
 
@@ -267,17 +216,3 @@ mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 batching.fancy_primitive_batchers[_call] = _batch
-
-
-def _with_sum_transpose(cotangent: Any, entries: Any, total: Any) -> Any:
-    """A cotangent that is the same for every entry goes to the sum."""
-    cotangent = ad.instantiate_zeros(cotangent)
-    axes = tuple(range(total.aval.ndim, cotangent.ndim))
-    least, greatest = (f(jax.lax.stop_gradient(cotangent), axes) for f in (jnp.min, jnp.max))
-    common = jnp.where((least == greatest) & jnp.isfinite(least), least, 0)
-    return cotangent - jnp.expand_dims(common, axes), common
-
-
-# (entries, their sum) -> entries. Its transpose may choose either path.
-_with_sum = first_of_two("jaxbound_with_sum")
-ad.deflinear2(_with_sum, _with_sum_transpose)

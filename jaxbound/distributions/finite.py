@@ -88,6 +88,5 @@ def pick(weights: jax.Array, uniform: jax.Array) -> jax.Array:
     def halve(index: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         return jnp.where(ends[index + bit] < goal, index + bit, index), None
 
-    return jax.lax.scan(halve, jnp.uint32(0), 2 ** np.arange(bits, dtype=np.uint32)[::-1])[
-        0
-    ].astype(jnp.int32)
+    steps = jnp.asarray(2 ** np.arange(bits)[::-1], jnp.uint32)
+    return jax.lax.scan(halve, jnp.uint32(0), steps)[0].astype(jnp.int32)

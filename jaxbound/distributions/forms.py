@@ -101,7 +101,11 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     return near, -2 * heaviest * jnp.log(ratio), jnp.ones_like(x)
 
 
-def _shape_of(stack: Law, size: int) -> _Shape | None:
+def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
+    """The locations, scale factors and degrees of freedom of normal or Student-t components.
+
+    A factor is K × d where it is diagonal, and otherwise K × d × d. Other families give None.
+    """
     leaf = stack
     while isinstance(leaf, Product):
         leaf = leaf.factors
@@ -109,19 +113,29 @@ def _shape_of(stack: Law, size: int) -> _Shape | None:
         return None
     d, name = leaf.dist, builtin_name(leaf.dist)
     if name in ("Normal", "StudentT"):
-        loc, scale = (jnp.reshape(a, (size, -1)).astype(float) for a in (d.loc, d.scale))
-        whiten, log_volume, dims = 1 / scale, jnp.log(scale), 1
+        factor = jnp.reshape(d.scale, (size, -1))
     elif name in ("MultivariateNormal", "MultivariateStudentT") and leaf is stack:
-        loc, dims = jnp.broadcast_to(d.loc, d.scale_tril.shape[:2]), d.scale_tril.shape[-1]
-        identity = jnp.broadcast_to(jnp.eye(dims), d.scale_tril.shape)
-        whiten = solve_triangular(d.scale_tril.astype(float), identity, lower=True)
-        log_volume = jnp.log(jnp.diagonal(d.scale_tril, 0, 1, 2)).sum(1, keepdims=True)
+        factor = jnp.tril(d.scale_tril).reshape(size, *d.scale_tril.shape[-2:])
     else:
         return None
-    if name.endswith("Normal"):
+    loc = jnp.broadcast_to(jnp.reshape(d.loc, (size, -1)), factor.shape[:2])
+    df = None if name.endswith("Normal") else jnp.reshape(d.df, (size, -1)).astype(float)
+    return loc.astype(float), factor.astype(float), df
+
+
+def _shape_of(stack: Law, size: int) -> _Shape | None:
+    if (found := elliptical(stack, size)) is None:
+        return None
+    loc, factor, df = found
+    if factor.ndim == 2:
+        whiten, log_volume, dims = 1 / factor, jnp.log(factor), 1
+    else:
+        dims = loc.shape[1]
+        whiten = solve_triangular(factor, jnp.broadcast_to(jnp.eye(dims), factor.shape), lower=True)
+        log_volume = jnp.log(jnp.diagonal(factor, 0, 1, 2)).sum(1, keepdims=True)
+    if df is None:
         peak = -log_volume - dims / 2 * math.log(2 * math.pi)
-        return _Shape(loc.astype(float), whiten, peak.sum(1), None)
-    df = jnp.reshape(d.df, (size, -1)).astype(float)
+        return _Shape(loc, whiten, peak.sum(1), None)
     power = (df + dims) / 2
     peak = gammaln(power) - gammaln(df / 2) - dims / 2 * jnp.log(df * math.pi) - log_volume
     whiten = whiten / jnp.sqrt(df if whiten.ndim == 2 else df[..., None])

@@ -12,7 +12,8 @@ from numpyro.distributions import Distribution, constraints
 
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
 from jaxbound.core.gradients import graft, spoil
-from jaxbound.core.staging import in_float64, summed_in_float64
+from jaxbound.core.one_pass import summed_in_float64
+from jaxbound.core.staging import in_float64
 from jaxbound.distributions import members, supports
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.blend import Blend
@@ -57,7 +58,7 @@ class Mixture(Distribution):
             summary.law.traits.kinds,
             summary.law.traits.event_shape,
         )
-        if is_concrete(valid) and not np.all(valid):
+        if is_concrete(valid) and not np.asarray(valid).all():
             index = np.argmin(valid) if order is None else order[np.argmin(valid)]
             raise ValueError(f"components[{index}] has a parameter that is NaN or out of range.")
         weights = as_floats("weights", np.ones(size) if weights is None else weights)
@@ -273,7 +274,7 @@ def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
         return _over_points(functools.partial(log_prob, summed), as_laws(boxed, dtype), x)
 
     dtype, args = working_dtype(), (box(mixture), value)
-    if len(mixture.positions) * value.size <= tuning().block:
+    if mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
         return in_float64(functools.partial(run, False), *args)
     return summed_in_float64(functools.partial(run, False), functools.partial(run, True), *args)
 

@@ -15,11 +15,10 @@ import jax.numpy as jnp
 
 from jaxbound.core.staging import unfused
 from jaxbound.distributions.blend import Blend
-from jaxbound.distributions.draws import builtin_name, normal
-from jaxbound.distributions.family import Family
+from jaxbound.distributions.draws import normal
 from jaxbound.distributions.finite import pick
+from jaxbound.distributions.forms import elliptical
 from jaxbound.distributions.law import Law
-from jaxbound.distributions.wrappers import Product
 
 
 class Aligned(NamedTuple):
@@ -67,21 +66,8 @@ def align(laws: Sequence[Law]) -> list[Aligned] | None:
 def _components(law: Law) -> tuple[jax.Array, jax.Array, jax.Array] | None:
     weights = law.weights if isinstance(law, Blend) else jnp.ones(1)
     leaf = law.stacks[0] if isinstance(law, Blend) and len(law.stacks) == 1 else law
-    diagonal = isinstance(leaf, Product)
-    while isinstance(leaf, Product):
-        leaf = leaf.factors
-    name, size = builtin_name(leaf.dist) if isinstance(leaf, Family) else "", len(weights)
-    if isinstance(leaf, Family) and name == "Normal":
-        loc, scale = (1.0 * a.reshape(size, -1) for a in (leaf.dist.loc, leaf.dist.scale))
-        return weights, loc, scale
-    if isinstance(leaf, Family) and name == "MultivariateNormal" and not diagonal:
-        factor = jnp.tril(1.0 * leaf.dist.scale_tril).reshape(size, *2 * law.traits.event_shape)
-        return (
-            weights,
-            jnp.broadcast_to(1.0 * leaf.dist.loc.reshape(size, -1), factor.shape[:2]),
-            factor,
-        )
-    return None
+    found = elliptical(leaf, len(weights))
+    return None if found is None or found[2] is not None else (weights, *found[:2])
 
 
 def _moments(weights: jax.Array, loc: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,8 @@ from numpyro.distributions import Distribution, TransformedDistribution
 
 from jaxbound.core import Status, choose, flag, is_concrete, need_key, whole_number
 from jaxbound.core.gradients import safe_sqrt, spoil
-from jaxbound.core.staging import flatten, in_float64, scalar_in_float64
+from jaxbound.core.one_pass import scalar_in_float64
+from jaxbound.core.staging import flatten, in_float64
 from jaxbound.distributions import members
 from jaxbound.distributions.batch import common_shape, map_members
 from jaxbound.distributions.boxes import Box, box, box_distribution, unbox

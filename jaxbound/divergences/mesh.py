@@ -68,10 +68,13 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     """Cells that tile the line between the least and the greatest point of any law."""
     places, widths = _sorted(places, widths)
     present = places < jnp.inf
-    pole = (widths == jnp.inf) & present
+    pole = (widths == jnp.inf) & present & problem.has_poles
     places = jnp.where(present, places, jnp.where(present, places, -jnp.inf).max())
     widths = _local_widths(places, jnp.where(present, widths, jnp.inf))
-    kept = pole | (present & _needed(places, widths, pole, most_panels))
+    kept = present & _needed(places, widths, most_panels)
+    if problem.has_poles:  # A pole's cells resolve the bumps beside it.
+        before, after = _neighbours(places, pole)
+        kept = pole | (kept & (jnp.minimum(places - before, after - places) > widths / 4))
 
     before, after = _neighbours(places, kept)
     low, high = problem.hull()
@@ -97,7 +100,7 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     counts = jnp.where(alive, 1 + cuts + pole[:, None], 0)
     columns = (places[:, None], scale * np.array([-1, 1]), pole[:, None], base, reach, skipped)
     flat = [jnp.broadcast_to(column, reach.shape).ravel() for column in columns]
-    return Cells._make([*flat, jnp.cumsum(counts.ravel()), jnp.asarray(ladder)])
+    return Cells._make([*flat, jnp.cumsum(counts.ravel(), dtype=jnp.int32), jnp.asarray(ladder)])
 
 
 def _sorted(places: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -122,7 +125,7 @@ def _local_widths(places: jax.Array, widths: jax.Array) -> jax.Array:
     return jnp.minimum(widths, jnp.maximum(jnp.minimum(left, right), widths.min()))
 
 
-def _needed(places: jax.Array, widths: jax.Array, pole: jax.Array, most_panels: int) -> jax.Array:
+def _needed(places: jax.Array, widths: jax.Array, most_panels: int) -> jax.Array:
     """Drops the bumps that the cells of a near neighbour will resolve."""
     steps = jnp.diff(places) / jnp.minimum(widths[1:], widths[:-1])
     if len(places) <= min(most_panels // 8, 8):
@@ -131,9 +134,7 @@ def _needed(places: jax.Array, widths: jax.Array, pole: jax.Array, most_panels: 
         distance = jnp.cumsum(jnp.minimum(steps, 20 * _SPACING))
         crowded = jnp.minimum(steps, _SPACING).sum() / max(0.4 * most_panels - 6, 2.5)
         apart = jnp.diff(jnp.floor(distance / jnp.maximum(_SPACING, crowded)), prepend=0) > 0
-    before, after = _neighbours(places, pole)
-    clear = jnp.minimum(places - before, after - places) > widths / 4
-    return jnp.append(True, apart) & clear
+    return jnp.append(True, apart)
 
 
 def _neighbours(places: jax.Array, among: jax.Array) -> tuple[jax.Array, jax.Array]:

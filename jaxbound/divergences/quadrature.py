@@ -44,7 +44,7 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
         most = min(max(budget // 9, 32 if problem.has_poles else _CHUNK), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
     motion, zeros = motion_of(problem.laws, problem.breaks), problem.zeros()
-    first = jnp.minimum(cells.ends[-1], most)
+    first = jnp.minimum(cells.ends[-1], most).astype(int)
     assess = functools.partial(_assess, tolerance, tolerance / jnp.maximum(100, 3 * first), cells)
     # Panels evaluated together. Many integrals mean fewer, so that they stay in the cache.
     size = min(max(tuning().block // (64 * len(zeros.values)), 1), _CHUNK)
