@@ -20,7 +20,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxbound.core.gradients import partial_jvp
-from jaxbound.core.lapack import in_small_groups
+from jaxbound.core.jaxlib_faults import unfused as unfused
+from jaxbound.core.jaxlib_faults import with_remedies
 
 _STAGED = contextvars.ContextVar("staged", default=False)
 
@@ -61,16 +62,6 @@ def largest(value: jax.Array) -> jax.Array:
 @largest.def_vmap
 def _largest_in_batch(size: int, batched: Sequence[bool], value: jax.Array) -> tuple[Any, bool]:
     return largest(value.max(axis=0, initial=value.dtype.type(0))), False
-
-
-def unfused(product: jax.Array) -> jax.Array:
-    """A sum of products, kept out of the kernel that uses it.
-
-    On the CPU, jaxlib 0.10.2 can give wrong numbers, past the first thousand rows or so, when it
-    fuses a narrow product with a later step. Rounding to the same precision prevents the fusion.
-    """
-    info = jnp.finfo(product.dtype)
-    return jax.lax.reduce_precision(product, info.nexp, info.nmant)
 
 
 def cast(tree: Any, dtype: Any) -> Any:
@@ -161,7 +152,7 @@ def _run(*args: Any, body: Any, mode: str) -> Any:
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
     rule = mlir.lower_fun(_run, multiple_results=True)
     with _own_settings():
-        return rule(in_small_groups(context), *args, **params)
+        return rule(with_remedies(context), *args, **params)
 
 
 def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:

@@ -159,7 +159,7 @@ def _differences(dtype: str, shape: _Shape, points: Any) -> jax.Array:
         z = unfused(jnp.matmul(shape.whiten, gap, precision="highest"))
     if shape.power is not None and shape.power.ndim == 2:
         return shape.peak[:, None] - (shape.power[:, :, None] * jnp.log1p(z * z)).sum(1)
-    return _from_square(unfused((z * z).sum(1)), shape.peak, shape.power)
+    return _from_square((z * z).sum(1), shape.peak, shape.power)
 
 
 @jax.custom_jvp

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core.staging import unfused
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.draws import normal
 from jaxbound.distributions.finite import pick
@@ -34,11 +33,11 @@ class Aligned(NamedTuple):
         size = len(self.weights)
         k = jax.vmap(pick, (None, 0))(self.weights, choice) if size > 1 else slice(None)
         mirror, factor = self.mirror.astype(z.dtype)[k], self.factor[k]
-        z -= 2 * mirror * unfused((mirror * z).sum(1, keepdims=True))
+        z -= 2 * mirror * (mirror * z).sum(1, keepdims=True)
         if factor.ndim == 2:
             return self.loc[k] + factor * z
         step = z @ factor[0].T if size == 1 else (factor * z[:, None]).sum(2)
-        return self.loc[k] + unfused(step)
+        return self.loc[k] + step
 
 
 def draw_pair(pair: Sequence[Aligned], uniforms: jax.Array) -> jax.Array:

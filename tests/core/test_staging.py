@@ -1,7 +1,15 @@
-"""Staging in float64, against NumPy and plain autodiff."""
+"""Staged code avoids the faults of jaxlib 0.10.2, and keeps its derivatives."""
 
 import subprocess
 import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxbound.core.gradients import graft
+from jaxbound.core.staging import in_float64
 
 SOLVES = """
 import jax, numpy as np
@@ -20,3 +28,21 @@ np.testing.assert_allclose(found, np.linalg.solve(factors, np.add(factors, 1)), 
 def test_concurrent_batches_of_solves_finish(monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "2")
     subprocess.run([sys.executable, "-c", SOLVES], check=True, timeout=120)
+
+
+def test_a_narrow_sum_of_products_is_right():
+    def reflect(z, mirror):
+        z, mirror = z.astype("float32"), mirror.astype("float32")
+        return z - 2 * mirror * (mirror * z).sum(1, keepdims=True)
+
+    z, mirror = np.split(np.float32(np.random.default_rng(0).normal(size=(16_385, 3))), [-1])
+    found = jax.jit(in_float64, static_argnums=0)(reflect, z, mirror)
+    np.testing.assert_allclose(found, reflect(z, mirror), atol=1e-4)
+
+
+def test_a_graft_keeps_its_second_derivative_in_a_scan():
+    def total(a):
+        terms = jax.lax.map(lambda x: jnp.exp(graft(x / 2, a * x)), jnp.arange(3.0))
+        return terms.sum()
+
+    assert jax.hessian(total)(0.5) == pytest.approx(np.exp(0.5) + 4 * np.e)

@@ -1,0 +1,76 @@
+"""Steps around two faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
+
+- It can give wrong numbers, past the first thousand rows or so, when it fuses a narrow matrix
+  product or a sum of products with a later step.
+- It shares a batch of solves among the pool's threads, and waits for them on one of those threads.
+  When as many batches run at once as there are threads, none finishes.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import primitives
+from jax.interpreters import mlir
+
+_SAFE_ROWS = 512
+_UNSHARED_OPERATIONS = 200_000
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """A sum of products, kept out of the kernel that uses it by rounding to its own precision."""
+    info = jnp.finfo(product.dtype)
+    return jax.lax.reduce_precision(product, info.nexp, info.nmant)
+
+
+def _fenced(primitive: Any, *operands: jax.Array, **params: Any) -> jax.Array:
+    """A product that states its precision is a tuned one, which is fenced by hand if need be."""
+    out = primitive.bind(*operands, **params)
+    exposed = out.size > _SAFE_ROWS and jnp.issubdtype(out.dtype, jnp.floating)
+    return unfused(out) if exposed and params.get("precision") is None else out
+
+
+def _grouped(primitive: Any, *matrices: jax.Array, **params: Any) -> Any:
+    """A batch of solves or factorisations, as a loop over groups too small to be shared."""
+    *batch, _, size = matrices[0].shape
+    group = _UNSHARED_OPERATIONS // max(size * math.prod(matrices[-1].shape[-2:]), 1)
+    if math.prod(batch) <= max(group, 1):
+        return primitive.bind(*matrices, **params)
+    rows = [jax.lax.collapse(matrix, 0, len(batch)) for matrix in matrices]
+    out = jax.lax.map(lambda row: primitive.bind(*row, **params), rows, batch_size=group or None)
+    return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), out)
+
+
+_REMEDIES: dict[Any, Callable[..., Any]] = {
+    primitives.dot_general_p: _fenced,
+    primitives.reduce_sum_p: _fenced,
+    primitives.triangular_solve_p: _grouped,
+    primitives.cholesky_p: _grouped,
+    primitives.lu_p: _grouped,
+}
+
+
+def with_remedies(context: Any) -> Any:
+    """A lowering context in which the primitives that are exposed take their remedies."""
+    module = context.module_context
+    if jax.__version_info__ >= (0, 11, 2) or tuple(module.platforms) != ("cpu",):
+        return context
+    usual = module.lowering_parameters.override_lowering_rules or ()
+
+    def lower(primitive: Any, context: Any, *operands: Any, **params: Any) -> Any:
+        remedy = functools.partial(_REMEDIES[primitive], primitive, **params)
+        rule = mlir.lower_fun(remedy, multiple_results=primitive.multiple_results)
+        return rule(_with_rules(context, usual), *operands)
+
+    rules = [(p, functools.partial(lower, p)) for p in _REMEDIES if p not in dict(usual)]
+    return _with_rules(context, (*usual, *rules))
+
+
+def _with_rules(context: Any, rules: Any) -> Any:
+    module = context.module_context
+    settings = dataclasses.replace(module.lowering_parameters, override_lowering_rules=rules)
+    return context.replace(module_context=module.replace(lowering_parameters=settings))
