@@ -12,7 +12,7 @@ from jaxbound.core.staging import unfused
 
 dot = partial(jnp.dot, precision="highest")
 
-_ROUGH_STEPS, _MOST_STEPS = 7, 60
+_SAMPLED_STEPS, _MOST_STEPS = 7, 60
 
 # Under `vmap` these solve one system at a time. In jaxlib 0.10.2 a batch of triangular solves waits
 # for the thread pool that it runs on, so several batches at once can hang.
@@ -67,9 +67,7 @@ def fit_logistic(
 
     def solve(_: Any, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)
-        # Newton's step leaves about the square of the decrement, over the number of rows.
-        enough = 0.1 * jnp.sqrt(total) if rough else 0
-        return _newton(x, labels, weights, penalty, square, (beta, logits), enough)
+        return _newton(x, labels, weights, penalty, square, (beta, logits), rough)
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
         hessian = jax.jacfwd(hessian_times)(jnp.zeros_like(penalty))
@@ -140,13 +138,13 @@ def _newton(
     penalty: jax.Array,
     square: jax.Array,
     start: tuple[jax.Array, jax.Array],
-    enough: Any,
+    rough: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Newton's method, whose first steps take the Hessian from some thousands of the rows.
 
     Those steps cost two products with `x` each, and usually suffice. `start` holds coefficients and
-    their logits. A Newton decrement below `enough` ends it early. Returns the coefficients, and the
-    last decrement over the most that counts as converged.
+    their logits. A `rough` search uses each Hessian twice, and ends early. Returns the
+    coefficients, and the last Newton decrement over the most that counts as converged.
     """
     stride = max(1, len(x) // max(8192, 20 * len(penalty))) | 1
     few, few_weights = x[::stride], weights[::stride] * stride
@@ -155,14 +153,20 @@ def _newton(
     typical = jnp.all(abs(dot(few_weights, few**2) - whole) <= whole / 2)
 
     def step(state: Any) -> Any:
-        count, beta, logits, _, before = state
+        count, beta, logits, kept, _, before = state
         p = jax.nn.sigmoid(logits)
         residuals, curvature = weights * (p - labels), weights * p * (1 - p)
-        pull, hessian = jax.lax.cond(
-            typical & (count < _ROUGH_STEPS),
-            lambda: (_pull(x, residuals), _hessian(few, curvature[::stride] * stride)),
-            lambda: (_exact_pull(x, residuals), _hessian(x, curvature)),
-        )
+
+        def fresh() -> tuple[jax.Array, jax.Array]:
+            return jax.lax.cond(
+                typical & (count < _SAMPLED_STEPS),
+                lambda: (_pull(x, residuals), _hessian(few, curvature[::stride] * stride)),
+                lambda: (_exact_pull(x, residuals), _hessian(x, curvature)),
+            )
+
+        if rough:
+            pull, kept = jax.lax.cond(count % 2, lambda: (_pull(x, residuals), kept), fresh)
+        pull, hessian = (pull, kept) if rough else fresh()
         gradient = pull + penalty * beta
         direction = -_solve(hessian + jnp.diag(penalty), gradient)
         change, pushed = _logits(x, direction), penalty * direction
@@ -177,21 +181,24 @@ def _newton(
         slope = dot(direction, gradient)
         length = _line_search(along, slope)
         decrement = -slope * jnp.clip(length, 0.1, 1)
-        return count + 1, beta + length * direction, logits + length * change, before, decrement
+        moved = beta + length * direction, logits + length * change
+        return count + 1, *moved, kept, before, decrement
 
     # The decrement is the squared distance to the optimum before the last step, in standard errors.
     # Rounding gives it a floor, so a long search also ends once it is small and stops halving.
     size = max(1, len(x) / 1e5)
     exact, close = 1e4 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
+    # A step leaves about the square of the decrement, over the number of rows.
+    enough = rough * 0.1 * jnp.sqrt(jnp.sum(weights))
 
     def unfinished(state: Any) -> jax.Array:
         count, *_, before, decrement = state
-        stalled = (count > _ROUGH_STEPS + 3) & (2 * decrement > before)
+        stalled = (count > _SAMPLED_STEPS + 3) & (2 * decrement > before)
         goal = jnp.maximum(jnp.where(stalled, close, exact), enough)
         return (count < _MOST_STEPS) & (decrement > goal)
 
     far = jnp.asarray(jnp.inf, x.dtype)
-    state = (0, *start, far, far)
+    state = (0, *start, jnp.diag(penalty) if rough else None, far, far)
     _, beta, *_, decrement = jax.lax.while_loop(unfinished, step, state)
     return beta, decrement / close
 
