@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxbound.core.staging import largest
+from jaxbound.optimize.logistic import dot
 from jaxbound.optimize.loop import Position, Stepper, select
 
 _PATIENCE = 24  # Evaluations with no gain that end a cycle.
@@ -38,14 +39,14 @@ class _Search(NamedTuple):
 
     def whiten(self, grad: jax.Array) -> jax.Array:
         """Jᵀ grad."""
-        along = grad if self.moves is None else _dot(self.moves, grad)
-        return self.scale * grad + _dot(along, self.corrections)
+        along = grad if self.moves is None else dot(self.moves, grad)
+        return self.scale * grad + dot(along, self.corrections)
 
     def direction(self) -> jax.Array:
         """-J Jᵀ times the gradient."""
         white = self.whiten(self.grad)
-        along = _dot(self.corrections, white)
-        return -self.scale * white - (along if self.moves is None else _dot(along, self.moves))
+        along = dot(self.corrections, white)
+        return -self.scale * white - (along if self.moves is None else dot(along, self.moves))
 
     def extended(self, move: jax.Array, correction: jax.Array) -> tuple[Any, jax.Array]:
         """`moves` and `corrections`, with one more term."""
@@ -91,10 +92,6 @@ def _longest_cycle(x: jax.Array) -> int:
     return _DENSE if x.size <= 1024 else 32
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
-
-
 def _noise(value: jax.Array) -> jax.Array:
     """A change in the loss that rounding could explain."""
     return max(float(jnp.finfo(value.dtype).eps), 1e-11) * (2 * jnp.abs(value) + 0.5)
@@ -110,18 +107,18 @@ def _new_cycle(search: _Search, scale: jax.Array) -> _Search:
 def _judge(old: _Search, x: jax.Array, value: jax.Array, grad: jax.Array) -> tuple[_Search, Any]:
     """Takes the point on trial, or narrows the bracket on the length of the step."""
     before, after = old.whiten(old.grad), old.whiten(grad)
-    slope = -_dot(before, before)
+    slope = -dot(before, before)
     finite = jnp.isfinite(value) & jnp.isfinite(grad).all()
     low = finite & (value <= old.value + 1e-4 * old.length * slope + _noise(old.value))
     # A loss that has not visibly fallen must not rise more steeply than it fell, either.
-    low &= (value < old.value - _noise(value)) | (_dot(before, after) >= slope)
-    level = -_dot(before, after) >= 0.7 * slope
+    low &= (value < old.value - _noise(value)) | (dot(before, after) >= slope)
+    level = -dot(before, after) >= 0.7 * slope
     # The bracket can close on a wall, such as the end of a parameter's range. Stop beside it.
     cornered = old.long - old.short < 1e-2 * old.short
     accepted = low & (level | cornered)
 
     step, change = -old.length * before, after - before
-    curvature = _dot(step, change)
+    curvature = dot(step, change)
     correction = step / jnp.linalg.norm(step) / jnp.sqrt(curvature) - change / curvature
     correction = jnp.where(level & jnp.isfinite(correction).all(), correction, 0)
     move = old.length * old.direction()

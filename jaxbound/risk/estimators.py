@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import as_floats
+from jaxbound.core.gradients import safe_sqrt
 from jaxbound.risk.inputs import Rows, aligned
 
 
@@ -154,8 +155,7 @@ def _error_terms(estimate: jax.Array, points: Population, tau: Any) -> ErrorTerm
         ratio_error=expect((points.weights - points.ratio) * model_error),
         clipping_bias=expect((truncated - points.weights) * model_error),
         product_remainder=remainder,
-        remainder_bound=jnp.sqrt(jnp.where(squared_bound > 0, squared_bound, 1))
-        * (squared_bound > 0),
+        remainder_bound=safe_sqrt(squared_bound),
     )
 
 

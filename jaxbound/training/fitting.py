@@ -156,7 +156,9 @@ def fit(
         tail = Tail(source.unlabelled(), target and target.unlabelled(), delta, method)
     objective = Objective(pack(family), pack(nll), rest, weight, reference, tail)
     outcome = train(objective, floats, train_key, plan)
-    if is_concrete(outcome.status) and np.any(outcome.status & Status.INVALID_PARAMETERS):
+    if is_concrete(outcome.status) and np.any(
+        np.asarray(outcome.status) & Status.INVALID_PARAMETERS
+    ):
         given = {"family(params)": outcome.predictor} | ({} if best is None else {"best": best})
         raise_if_invalid(outcome.status, {name: box(unbox(d)) for name, d in given.items()})
         raise ValueError("The loss or its gradient is not finite at params. Check nll and family.")

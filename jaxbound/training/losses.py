@@ -22,7 +22,7 @@ from jaxbound.core import (
     whole_number,
 )
 from jaxbound.distributions.batch import common_shape
-from jaxbound.distributions.boxes import box, box_distribution
+from jaxbound.distributions.boxes import Box, box, box_distribution, unbox
 from jaxbound.distributions.law import CONTINUOUS
 from jaxbound.divergences import tv
 from jaxbound.divergences.api import options_for
@@ -158,8 +158,13 @@ class PreparedMargin:
         if task_batch is not None:
             count = whole_number("task_batch", task_batch)
             reference = reference.thinned(count, need_key(key, "draw a minibatch of tasks"))
-        found = reference.compare(predictor)
-        return poison(self.offset + (1 - warm) * found.tv() + warm * found.warm_loss(), status)
+        return _loss(self.offset, reference, box_distribution("predictor", predictor), warm, status)
+
+
+@jax.jit
+def _loss(offset: jax.Array, reference: Reference, boxed: Box, warm: Any, status: Any) -> jax.Array:
+    found = reference.compare(unbox(boxed))
+    return poison(offset + (1 - warm) * found.tv() + warm * found.warm_loss(), status)
 
 
 def prepare_margin(

@@ -29,7 +29,15 @@ from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.optimize.rows import shuffled
 from jaxbound.risk import TargetRisk, importance_weighted, target_risk
 from jaxbound.risk.concentration import DEVIATIONS, concentration_terms
-from jaxbound.risk.inputs import Rows, Scale, check_row_order, read_rows, read_scale, read_setting
+from jaxbound.risk.inputs import (
+    UNIT_RANGE,
+    Rows,
+    Scale,
+    check_row_order,
+    read_rows,
+    read_scale,
+    read_setting,
+)
 from jaxbound.training.optimizers import FEW, MOST_STEPS, default_adam, fisher_scales
 from jaxbound.training.trees import Packed, pack, split_parameters
 
@@ -43,7 +51,7 @@ def risk_loss(
     n: Any = None,
     delta: Any = 0.05,
     method: str = "bernstein",
-    loss_range: Any = (0.0, 1.0),
+    loss_range: Any = UNIT_RANGE,
 ) -> jax.Array:
     """The upper bound on the target risk, as a scalar loss. It is not clipped.
 
@@ -128,7 +136,7 @@ def fit_risk(
     delta: Any = 0.05,
     holdout: float = 0.3,
     score: Callable[[Any, Any], Any] | None = None,
-    loss_range: Any = (0.0, 1.0),
+    loss_range: Any = UNIT_RANGE,
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 1000,
 ) -> RiskFit:

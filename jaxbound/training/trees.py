@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import FINITE, Status, is_concrete, result, static
+from jaxbound.core import FINITE, Status, as_floats, is_concrete, result, static
 from jaxbound.core.staging import flatten
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -69,7 +69,7 @@ def split_parameters(params: Any) -> tuple[list[Any], Packed]:
         if is_concrete(leaf):
             FINITE.check(f"params{jax.tree_util.keystr(path)}", leaf, Status.INVALID_PARAMETERS)
         is_float = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        floats.append(jnp.asarray(leaf, leaf.dtype if is_float else float))
+        floats.append(leaf if is_float else as_floats("params", leaf))
         rest.append(None)
     if not any(leaf.size for leaf in floats):
         raise ValueError(f"params holds no floating-point numbers to train: {params!r}.")

@@ -73,24 +73,25 @@ class WeightedSource:
         """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
         tau = as_floats("tau", tau, ndim=0)
         status = POSITIVE.check("tau", tau, Status.INVALID_SETTING)
-        kept = _truncated(self.weights, tau, status)
         if self.cells is None:
-            return self.tasks.reweighted(self.tasks.weights * kept)
-        shares = _shares(kept, self.cells, self.tasks.counts.shape)
+            return self.tasks.reweighted(_of_tasks(self.weights, tau, status, self.tasks.weights))
         tasks = copy.copy(self.tasks)
-        tasks.barycenter = Mixture(dist.Categorical(shares, validate_args=False), tasks.weights)
+        tasks.barycenter = _of_rows(self.weights, tau, status, self.cells, tasks.barycenter)
         return tasks
 
 
 @jax.jit
-def _truncated(weights: jax.Array, tau: jax.Array, status: Any) -> jax.Array:
-    return poison(jnp.minimum(weights, tau), status)
+def _of_tasks(weights: jax.Array, tau: jax.Array, status: Any, before: jax.Array) -> jax.Array:
+    return before * poison(jnp.minimum(weights, tau), status)
 
 
-@jax.jit(static_argnums=2)
-def _shares(weights: jax.Array, cells: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    totals = jax.ops.segment_sum(weights, cells, shape[0] * shape[1]).reshape(shape)
-    return totals / totals.sum(1, keepdims=True)
+@jax.jit
+def _of_rows(weights: Any, tau: Any, status: Any, cells: Any, before: Mixture) -> Mixture:
+    shape = before.components.probs.shape
+    kept = poison(jnp.minimum(weights, tau), status)
+    totals = jax.ops.segment_sum(kept, cells, shape[0] * shape[1]).reshape(shape)
+    shares = totals / totals.sum(1, keepdims=True)
+    return Mixture(dist.Categorical(shares, validate_args=False), before.weights)
 
 
 def _read_weights(weights: Any, count: int, unit: str) -> Any:

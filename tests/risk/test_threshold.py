@@ -44,6 +44,14 @@ def test_the_bound_is_within_one_percent_of_the_best_on_a_grid(method, side, aug
     assert "tau" in str(threshold)
 
 
+def test_a_threshold_beyond_the_end_of_the_grid():
+    """A tenth of the rows hold all the weight, so Hoeffding's bound keeps it whole."""
+    weights = np.where(np.arange(5000) < 500, 1000.0, 0)
+    options = {"ratio_error": 0, "n": 5000, "method": "hoeffding"}
+    threshold = jb.select_threshold(np.zeros(5000), weights, **options)
+    assert threshold.tau == pytest.approx(1000, rel=1e-3) and threshold.taus[-1] < 150
+
+
 @pytest.mark.parametrize("change", [{"n": 1}, {"method": "betting"}, {"weights": [1, -1]}])
 def test_bad_input_names_its_cause(change):
     arguments = {"losses": [0, 1], "weights": [1, 1], "ratio_error": 0, "n": 100} | change

@@ -41,6 +41,7 @@ def test_weights_on_rows_and_on_labelled_tasks():
     rows = {"values": [0.5, 0.5, -1, -1, 2], "groups": list("babab"), "bins": [0, 1]}
     source = jb.WeightedSource.of_rows(weights=[1, 9, 1, 1, 2], **rows)
     np.testing.assert_allclose(source.at(3).components.probs, [[0.25, 0.75, 0], [0.25, 0.25, 0.5]])
+    assert jax.grad(lambda tau: source.at(tau).components.probs[0, 1])(3.0) == pytest.approx(1 / 16)
     by_task = jb.WeightedSource.of_tasks(source.tasks, pd.Series({"b": 1, "a": 9}))
     np.testing.assert_allclose(by_task.at(3).weights, [0.75, 0.25])
 
@@ -49,6 +50,8 @@ def test_bad_truncation_input_is_named():
     source, tuning, held_out = cases.weighted_tasks(0)
     with pytest.raises(ValueError, match="share tasks"):
         jb.select_truncation(normal, START, source, tuning, tuning, key=KEY)
+    with pytest.raises(ValueError, match=r"family\(params\)"):
+        jb.select_truncation(normal, START | {"log_scale": 1e3}, source, tuning, held_out, key=KEY)
     with pytest.raises(TypeError, match="WeightedSource"):
         jb.select_truncation(normal, START, source.tasks, tuning, held_out, key=KEY)
     for weights in (np.zeros(100), -source.weights, np.ones(3)):
