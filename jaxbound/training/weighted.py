@@ -20,6 +20,7 @@ from jaxbound.core import (
 )
 from jaxbound.distributions import Mixture
 from jaxbound.epistemic import Tasks, columns
+from jaxbound.epistemic.histograms import bin_of
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.risk.inputs import check_row_order
 
@@ -63,7 +64,7 @@ class WeightedSource:
         if bins is None:
             outcome = columns.codes("values", values, tasks.categories)[1]
         else:
-            outcome = np.searchsorted(tasks.edges, columns.numbers("values", values), side="right")
+            outcome = bin_of(columns.numbers("values", values), tasks.edges)
         weights = _read_weights(weights, len(task), "row")
         if is_concrete(weights) and not (totals := np.bincount(task, weights)).all():
             raise ValueError(f"weights are zero on every row of task {labels[totals.argmin()]!r}.")
