@@ -78,6 +78,15 @@ def box_distribution(name: str, value: Any) -> Box:
     return _take_apart(value)
 
 
+def group_alike(boxes: list[Box]) -> list[list[int]]:
+    """The indices of the boxes, in groups that have one structure and so can be stacked."""
+    groups: dict[Any, list[int]] = {}
+    for i, boxed in enumerate(boxes):
+        leaves, tree = jax.tree.flatten(boxed)
+        groups.setdefault((tree, tuple(map(np.shape, leaves))), []).append(i)
+    return list(groups.values())
+
+
 def _take_apart(value: Any) -> Box:
     cls: Any = type(value)
     parameters, ignored = getattr(cls, "arg_constraints", ()), _ignored(cls)

@@ -22,8 +22,8 @@ from jaxbound.core import (
     static,
     table,
 )
-from jaxbound.core.staging import flatten, in_float64
-from jaxbound.distributions.boxes import Box, box_distribution
+from jaxbound.core.staging import in_float64
+from jaxbound.distributions.boxes import Box, box_distribution, group_alike
 from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic import columns, margins
 from jaxbound.epistemic.tasks import Tasks, require_tasks
@@ -129,10 +129,6 @@ def transfer_curve(
 
 def _measure_each(question: Question, predictors: list[Box]) -> Answer:
     """An answer for each predictor, along a leading axis. Like predictors share one program."""
-    alike: dict[Any, list[int]] = {}
-    for i, boxed in enumerate(predictors):
-        leaves, tree = flatten(boxed)
-        alike.setdefault((tree, tuple(map(jnp.shape, leaves))), []).append(i)
 
     def one(row: Any) -> Answer:
         return measure(question.about(predictor=row[1]), ("errors",))._replace(
@@ -143,8 +139,9 @@ def _measure_each(question: Question, predictors: list[Box]) -> Answer:
         stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(predictors[i] for i in members))
         return repeat(one, (jnp.array(members), stack), question)  # A box may have no leaves.
 
-    order = np.argsort(np.concatenate(list(alike.values())))
-    return jax.tree.map(lambda *rows: jnp.concatenate(rows)[order], *map(many, alike.values()))
+    alike = group_alike(predictors)
+    order = np.argsort(np.concatenate(alike))
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows)[order], *map(many, alike))
 
 
 @jax.jit
