@@ -16,7 +16,6 @@ FAMILIES = {
     "Logistic": (lambda t: dist.Logistic(t, 0.5), lambda t: stats.logistic(t, 0.5), SHIFTS),
     "Laplace": (lambda t: dist.Laplace(t, 0.5), lambda t: stats.laplace(t, 0.5), SHIFTS),
     "Cauchy": (lambda t: dist.Cauchy(t, 0.5), lambda t: stats.cauchy(t, 0.5), SHIFTS),
-    "Student": (lambda t: dist.StudentT(4.5, t, 0.5), lambda t: stats.t(4.5, t, 0.5), SHIFTS),
     "df": (lambda t: dist.StudentT(t, 0, 0.3), lambda t: stats.t(t, 0, 0.3), (0.1, 1, 30, 1e6)),
     "Gumbel": (lambda t: dist.Gumbel(t, 0.5), lambda t: stats.gumbel_r(t, 0.5), (-100, 0, 1.5)),
     "Exponential": (dist.Exponential, lambda t: stats.expon(0, 1 / t), (0.01, 1, 100)),

@@ -165,10 +165,13 @@ def test_noise_is_not_called_negative_transfer():
 
 
 def test_one_target_task_is_tested_only_as_a_population():
-    steps, source = [dist.Bernoulli(p) for p in (0.4, 0.6)], jb.Tasks(dist.Bernoulli(np.ones(1)))
+    steps = [dist.Bernoulli(0.4), dist.Bernoulli(logits=0.0), dist.Bernoulli(0.6)]  # Not all alike.
+    source = jb.Tasks(dist.Bernoulli(np.ones(1)))
     for population, words in ((True, "turns negative at 1"), (False, "allows no test")):
         target = jb.Tasks(dist.Bernoulli(np.zeros(1)), population=population)
-        assert words in str(jb.transfer_curve(steps, source, target))
+        curve = jb.transfer_curve(steps, source, target)
+        assert words in str(curve)
+        np.testing.assert_allclose(curve.error, [0.4, 0.5, 0.6], rtol=1e-6)
 
 
 def test_everything_lowers_for_a_gpu():
