@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
@@ -43,14 +42,12 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
 
 
 def _from_tails(law: Law, edges: jax.Array) -> jax.Array:
-    # The outer edges are repeated to stand for ±∞, since XLA does not vectorise a concatenation.
-    upper, logs = log_tails(law, jnp.pad(edges, 1, "edge"))
-    place = np.arange(len(logs))
-    upper = (upper | (place == place[-1])) & (place > 0)
-    logs = jnp.where((place == 0) | (place == place[-1]), -jnp.inf, logs)
+    upper, logs = log_tails(law, edges)
     # A bin on one side of the median is the difference of two tails, and one across it is the rest.
     a, b, across = logs[:-1], logs[1:], upper[1:] & ~upper[:-1]
-    outer = jnp.where(across, 0, jnp.where(upper[:-1], a, b))
-    inner = jnp.where(upper[:-1], b, a)
-    share = -jnp.expm1(inner - outer) - jnp.where(across, jnp.exp(b), 0)
-    return outer + jnp.log(jnp.maximum(share, LEAST_MASS))
+    outer, inner = jnp.where(upper[:-1], a, b), jnp.where(upper[:-1], b, a)
+    share = -jnp.expm1(jnp.where(across, a, inner - outer)) - jnp.where(across, jnp.exp(b), 0)
+    between = jnp.where(across, 0, outer) + jnp.log(jnp.maximum(share, LEAST_MASS))
+    ends = jnp.stack([logs[0], logs[-1]])
+    ends = jnp.where(jnp.stack([~upper[0], upper[-1]]), ends, jnp.log1p(-jnp.exp(ends)))
+    return jnp.concatenate([ends[:1], between, ends[1:]])
