@@ -79,7 +79,10 @@ def _tables(integrand: Integrand, *tables: Table) -> jax.Array:
         gap = padded(tables[0].probs, 0) - padded(tables[1].probs, 0)
         return (jnp.sign(gap) * gap).sum() / 2
     logs = jnp.stack([padded(table.log_probs, -jnp.inf) for table in tables])
-    return integrand.pointwise(logs, jnp.zeros(size)).sum()
+    terms = integrand.pointwise(logs, jnp.zeros(size))
+    if integrand is KL:  # Where p is zero the term is q, which keeps its derivative at zero too.
+        terms = jnp.where(logs[0] == -jnp.inf, padded(tables[1].probs, 0), terms)
+    return terms.sum()
 
 
 def _normal(integrand: Integrand, *laws: Family) -> jax.Array:

@@ -134,3 +134,9 @@ def test_the_least_budget_fits_its_mesh_and_has_derivatives():
     value, gradient = jax.value_and_grad(tv)(loc, 128)
     np.testing.assert_allclose(value, side @ (p.sum(1) - q), atol=1e-4)
     np.testing.assert_allclose(gradient, side @ (p * gaps), atol=1e-4)
+
+
+def test_kl_has_its_one_sided_derivative_where_both_probabilities_are_zero():
+    p, q, toward = np.float32([[0.5, 0.5, 0], [0.25, 0.75, 0], [-1, 0, 1]])
+    gradient = jax.grad(lambda q: jb.kl(D.Categorical(p), D.Categorical(q)).value)(q)
+    assert gradient @ toward == approx(p[0] / q[0])
