@@ -9,18 +9,18 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 
-def first_of_two(name: str) -> core.Primitive:
-    """A primitive that returns its first operand. The second matters only to its derivatives."""
+def first_operand(name: str) -> core.Primitive:
+    """A primitive that returns its first operand. The others matter only to its derivatives."""
 
     def batch(axis: Any, args: Any, dims: Any) -> Any:
         if all(dim is None for dim in dims):
             return primitive.bind(*args), None
-        return primitive.bind(*map(batching.bdim_at_front, args, dims, [axis.size] * 2)), 0
+        return primitive.bind(*map(batching.bdim_at_front, args, dims, [axis.size] * len(args))), 0
 
     primitive = core.Primitive(name)
-    primitive.def_impl(lambda first, second: first)
-    primitive.def_abstract_eval(lambda first, second: first)
-    mlir.register_lowering(primitive, lambda context, first, second: [first])
+    primitive.def_impl(lambda first, *others: first)
+    primitive.def_abstract_eval(lambda first, *others: first)
+    mlir.register_lowering(primitive, lambda context, first, *others: [first])
     batching.fancy_primitive_batchers[primitive] = batch
     return primitive
 
@@ -38,7 +38,7 @@ def _graft_jvp(primals: Any, tangents: Any) -> Any:
 
 
 # Not a `custom_jvp`: before 0.12, JAX drops such a rule from the second derivative of a scan.
-_graft = first_of_two("jaxbound_graft")
+_graft = first_operand("jaxbound_graft")
 ad.primitive_jvps[_graft] = _graft_jvp
 
 
@@ -57,6 +57,11 @@ def refuse_gradient(tree: Any, reason: str) -> Any:
 
     identity.defjvp(refuse, symbolic_zeros=True)
     return identity(tree)
+
+
+def hold_if(condition: jax.Array, tree: Any) -> Any:
+    """`tree`, with no derivatives if `condition`. Even a NaN cotangent does not pass."""
+    return jax.tree.map(lambda a: jnp.where(condition, jax.lax.stop_gradient(a), a), tree)
 
 
 def safe_log(x: Any) -> jax.Array:

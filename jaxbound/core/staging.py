@@ -70,6 +70,26 @@ def cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda a: a.astype(dtype) if _is_float(a) else a, arrays)
 
 
+def varying_alike(tree: Any) -> Any:
+    """`tree` as arrays that, inside `shard_map`, all vary over the same mesh axes."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    axes = frozenset().union(*map(_varying, jax.tree.leaves(arrays)))
+    return (
+        jax.tree.map(lambda a: jax.lax.pcast(a, tuple(axes - _varying(a)), to="varying"), arrays)
+        if axes
+        else arrays
+    )
+
+
+def _varying_as(model: Any, aval: Any) -> Any:
+    axes = frozenset() if model is None else model.manual_axis_type.varying
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
+def _varying(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose structure type is hidden from type checkers."""
     return jax.tree.flatten(tree)
@@ -102,13 +122,15 @@ def _stage(function: Callable[..., Any], args: Any, *, mode: str) -> Any:
     The `mode` is "once", "loop" (a sum over the first argument's range), "rare", or its transpose,
     "unless zero", which is linear in its last argument.
     """
-    flat, tree = flatten(jax.tree.map(jnp.asarray, args))
+    flat, tree = flatten(varying_alike(args))
+    # The body sees one device's arrays, so its loops need not know what varies.
+    plain = [_varying_as(None, jax.typeof(leaf)) for leaf in flat]
 
     def on_leaves(*leaves: Any) -> Any:
         return function(*tree.unflatten(leaves))
 
     with _own_settings():
-        closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*flat)
+        closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*plain)
     traced = [isinstance(const, jax.core.Tracer) for const in closed.consts]
     if any(traced):
         fixed = [
@@ -152,7 +174,9 @@ def _run(*args: Any, body: Any, mode: str) -> Any:
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
     rule = mlir.lower_fun(_run, multiple_results=True)
     with _own_settings():
-        return rule(with_remedies(context), *args, **params)
+        return rule(
+            with_remedies(context.replace(avals_in=params["body"].in_avals)), *args, **params
+        )
 
 
 def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
@@ -165,13 +189,13 @@ def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
     out = _call.bind(*args, body=body, mode=mode)
     mode = "once" if mode == "unless zero" else mode
     slopes = _stage(derivative, (list(args), moving), mode=mode)
-    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in body.out_avals]
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in map(jax.typeof, out)]
     return out, _fill(zeros, floats, slopes)
 
 
 def _transpose(cotangents: Any, *args: Any, body: Any, mode: str) -> Any:
     linear = [ad.is_undefined_primal(arg) for arg in args]
-    avals = [arg.aval for arg in _pick(args, linear)]
+    avals = _pick(body.in_avals, linear)
     used = [type(cotangent) is not ad.Zero for cotangent in cotangents]
 
     def transposed(known: Any, cotangents: Any) -> Any:
@@ -202,7 +226,9 @@ class _Call(core.Primitive):
 
 _call = _Call("jaxbound_call")
 _call.def_impl(_run)
-_call.def_abstract_eval(lambda *args, body, mode: body.out_avals)
+_call.def_abstract_eval(
+    lambda first=None, *_, body, mode: [_varying_as(first, a) for a in body.out_avals]
+)
 mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose

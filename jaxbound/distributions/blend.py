@@ -9,10 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbound.core import result, static
-from jaxbound.core.gradients import safe_log
+from jaxbound.core.gradients import graft, hold_if, safe_log
 from jaxbound.distributions.finite import Table, pick
 from jaxbound.distributions.forms import with_terms, within_range
-from jaxbound.distributions.kernels import Terms, log_mix, map_blocks, summed_blocks, weigh
+from jaxbound.distributions.kernels import (
+    Terms,
+    log_add,
+    log_mix,
+    map_blocks,
+    split_weights,
+    summed_blocks,
+)
 from jaxbound.distributions.law import Law, Traits, each, take
 
 
@@ -21,12 +28,14 @@ class Blend(Law):
     """Stacks of components, one stack for each family, and weights that run through all of them.
 
     `dtype` is the precision of the K × N exponentials, and of normal and Student-t terms.
+    With `summed`, only the sum of `log_density` over points has the right derivatives.
     """
 
     stacks: tuple[Law, ...]
     weights: jax.Array
     sizes: tuple[int, ...] = static()
     dtype: str = static()
+    summed: bool = static()
 
     @staticmethod
     def of(stacks: list[Law], sizes: list[int], weights: jax.Array, dtype: str) -> "Blend":
@@ -50,7 +59,7 @@ class Blend(Law):
         )
         # Dividing by a NaN marks negative weights as invalid, even when all of them are negative.
         total = jnp.where((weights >= 0).all(-1), weights.sum(-1), jnp.nan)
-        return Blend(traits, tuple(stacks), weights / total[..., None], tuple(sizes), dtype)
+        return Blend(traits, tuple(stacks), weights / total[..., None], tuple(sizes), dtype, False)
 
     def parts(self) -> list[tuple[Law, jax.Array]]:
         """Each stack with its weights."""
@@ -72,39 +81,41 @@ class Blend(Law):
             tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled)
         )
 
-    def log_density(self, x: jax.Array, kind: Any, summed: bool = False) -> jax.Array:
-        """With `summed`, a single stack gives the right derivatives only to the sum over points."""
-
-        def mix(stack: Law, weights: jax.Array, summed: bool = False) -> jax.Array:
-            near, a, b = within_range(stack, weights, x, self.dtype)
-            rows = (near, None if isinstance(kind, int) else kind), a, b
-            stack, offsets, presence = weigh(stack, weights)
-
-            def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-                def block(params: Any, rows: Any) -> jax.Array:
-                    points, a, b = rows
-                    out = log_mix(terms, self.dtype, *params, points)
-                    return out if a is None else a + b * out
-
-                if summed:
-                    return summed_blocks(block, cost, (params, presence), rows)
-                return map_blocks(functools.partial(block, (params, presence)), rows, cost)
-
-            return with_terms(stack, offsets, kind, self.dtype, use)
-
+    def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         if len(self.stacks) == 1:
-            return mix(self.stacks[0], self.weights, summed)
-        # Mix within each stack, then between stacks. A stack with no weight is mixed evenly, which
-        # gives its total weight a one-sided derivative.
-        logs, totals = [], []
-        for stack, weights in self.parts():
-            totals.append(weights.sum())
-            weights = jnp.where(totals[-1] > 0, weights, 1.0)
-            logs.append(mix(stack, weights / weights.sum()))
-        _, offsets, presence = weigh((), jnp.stack(totals))
-        return log_mix(
-            lambda w, rows: rows + w[:, None], "float64", offsets, presence, jnp.stack(logs)
+            return self._mix(self.stacks[0], self.weights, x, kind)
+        # A stack with no weight has Σ wₖ pₖ = S(1 + w) - S(1), where S(w) is that sum. So it adds
+        # nothing but the derivatives of S(1 + w) in its weights.
+        empty = jnp.stack([weights.sum() == 0 for _, weights in self.parts()])[:, None]
+        rows = []
+        for (stack, weights), (held,) in zip(self.parts(), empty, strict=True):
+            stack, points = hold_if(held, (stack, x))
+            rows.append(self._mix(stack, weights + held, points, kind))
+        logs = jnp.stack(rows)
+        out = log_add(jnp.where(empty, -jnp.inf, logs))
+        gaps = jax.lax.stop_gradient(logs) - out
+        shares = jnp.exp(jnp.where(empty & jnp.isfinite(gaps), jnp.minimum(gaps, 40), -jnp.inf))
+        return graft(
+            out, out + jnp.log1p((shares * jnp.expm1(graft(jnp.zeros_like(logs), logs))).sum(0))
         )
+
+    def _mix(self, stack: Law, weights: jax.Array, x: jax.Array, kind: Any) -> jax.Array:
+        """log Σₖ wₖ pₖ(x) over one stack."""
+        near, a, b = within_range(stack, weights, x, self.dtype)
+        rows = (near, None if isinstance(kind, int) else kind), a, b
+        offsets, presence = split_weights(weights)
+
+        def use(terms: Terms, cost: int, params: Any) -> jax.Array:
+            def block(numbers: Any, rows: Any) -> jax.Array:
+                (params, presence), (points, a, b) = numbers, rows
+                out = log_mix(terms(params, points), presence, self.dtype)
+                return out if a is None else a + b * out
+
+            if self.summed:
+                return summed_blocks(block, cost, (params, presence), rows)
+            return map_blocks(functools.partial(block, (params, presence)), rows, cost)
+
+        return with_terms(stack, offsets, kind, self.dtype, use)
 
     def reduce_components(
         self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any

@@ -81,11 +81,15 @@ def recipe(d: Any) -> Recipe | None:
     return recipes.get(name)
 
 
-def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Random 32-bit words. JAX makes 64 bits for each that it is asked for, so use both halves."""
+def uniform(key: jax.Array, shape: tuple[int, ...], dtype: str = "float32") -> jax.Array:
+    """Independent numbers in (0, 1), at least as fine as `dtype` needs."""
+    if dtype == "float64":
+        return jax.random.uniform(key, shape, minval=1e-16)
+    # JAX makes 64 bits for each word that it is asked for, so use both halves.
     count = math.prod(shape)
     pairs = jax.random.bits(key, (-(-count // 2),), jnp.uint64)
-    return jnp.concatenate([pairs >> 32, pairs]).astype(jnp.uint32)[:count].reshape(shape)
+    words = jnp.concatenate([pairs >> 32, pairs]).astype(jnp.uint32)
+    return as_uniforms(words[:count].reshape(shape))
 
 
 def as_uniforms(words: jax.Array) -> jax.Array:

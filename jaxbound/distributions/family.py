@@ -12,7 +12,7 @@ from jax.scipy.special import gammaln, xlog1py, xlogy
 from numpyro.distributions import constraints
 
 from jaxbound.core import result
-from jaxbound.core.gradients import graft
+from jaxbound.core.gradients import graft, hold_if
 from jaxbound.distributions import draws, supports
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits, all_of_row
@@ -159,7 +159,7 @@ def guarded(
     value = jnp.where(inside, jnp.where(value > floor, value, floor), -jnp.inf)
     rows = jnp.expand_dims(good, range(1, x.ndim))
     substituted = jnp.where(rows, x, jax.lax.stop_gradient(x[jnp.argmax(good)]))
-    params = jax.tree.map(lambda p: jnp.where(good.any(), p, jax.lax.stop_gradient(p)), params)
+    params = hold_if(~good.any(), params)
     return graft(value, jnp.where(good, log_density(params, substituted), 0.0))
 
 
@@ -172,7 +172,8 @@ def _log_prob(d: Any, x: jax.Array) -> jax.Array:
         # The log density is two straight lines. Rounding their corner changes the mass by 1e-9,
         # and lets quadrature see the second derivative that sits there.
         loc, width = corner
-        radius = jnp.sqrt((x - loc) ** 2 + width**2)
+        gap = jnp.abs(x - loc)
+        radius = jnp.where(gap < 1e150, jnp.sqrt((x - loc) ** 2 + width**2), gap)
         if draws.builtin_name(d) == "Laplace":
             return d.log_prob(loc) - radius / d.scale
         return (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core.gradients import graft, moving, partial_grad, partial_jvp, safe_log, slope_along
-from jaxbound.core.staging import unfused
+from jaxbound.core.gradients import graft, moving, partial_grad, safe_log, slope_along
+from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.distributions.law import VANISHING
 
 # (parameters, a block of points) -> each component's weighted log density at each point, K × block.
@@ -112,48 +112,22 @@ def log_add(logs: jax.Array) -> jax.Array:
     return peak + safe_log(jnp.exp(logs - peak).sum(0))
 
 
-def weigh(components: Any, weights: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
-    """The components, offsets and presences from which `log_mix` gives a mixture with `weights`.
+def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Constant offsets, and presences of 1 or 0, such that each weight is presence × exp(offset).
 
-    Each weight is presence × exp(offset). One of zero has presence 0 and offset 0, and through that
-    offset it keeps its one-sided derivative. Its component's own parameters have none.
+    Offsets join the components' constants. Presences carry the derivatives, even at a weight of 0.
     """
-    used = weights > 0
-    scale = jnp.where(used, weights, 1 + weights)
-
-    def held(leaf: jax.Array) -> jax.Array:
-        rows = jnp.expand_dims(used, range(1, leaf.ndim))
-        return graft(leaf, jnp.where(rows, leaf, jax.lax.stop_gradient(leaf)))
-
-    return jax.tree.map(held, components), jnp.log(scale), jnp.where(used, 1, weights / scale)
+    scale = jax.lax.stop_gradient(jnp.where(weights > 0, weights, 1))
+    return jnp.log(scale), weights / scale
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def log_mix(terms: Terms, dtype: str, params: Any, presence: jax.Array, points: Any) -> jax.Array:
-    """log Σₖ presenceₖ exp(termsₖ) at each point of a block, with exponentials in `dtype`."""
-    return _shares(terms(params, points), presence, dtype)[0]
-
-
-@functools.partial(log_mix.defjvp, symbolic_zeros=True)
-def _log_mix_jvp(terms: Terms, dtype: str, primals: Any, tangents: Any) -> Any:
-    """d = Σₖ rₖ dlₖ, where rₖ = exp(lₖ - out) is component k's share of the point."""
-    params, presence, points = primals
-    d_params, _, d_points = moving(tangents)
-    fixed_params, fixed_points = jax.tree.map(lambda _: None, (params, points))
-    logs, d_logs = partial_jvp(terms, (params, points), (d_params, fixed_points))
-    if jax.tree.leaves(d_points):
-        moved = partial_jvp(terms, (params, points), (fixed_params, d_points))[1]
-        d_logs += jnp.where(presence[:, None] > 0, moved, 0)
-    out, shares, total = _shares(logs, presence, dtype)
-    total = jnp.where(out > VANISHING / 2, total, jnp.inf)
-    return out, ((shares * d_logs).sum(0) / total).astype(out.dtype)
-
-
-def _shares(logs: jax.Array, presence: jax.Array, dtype: str) -> tuple[Any, Any, Any]:
-    """The mixture's log density, and the terms and their total relative to the largest."""
-    absent = jnp.where(presence > 0, 0, -jnp.inf).astype(logs.dtype)
-    peak = jax.lax.stop_gradient(logs + absent[:, None]).max(0)
-    peak = jnp.where(jnp.isfinite(peak), peak, 0)
-    shares = jnp.exp(jnp.minimum((logs - settled(peak)).astype(dtype), 40))
+def log_mix(logs: jax.Array, presence: jax.Array, dtype: str) -> jax.Array:
+    """log Σₖ presenceₖ exp(logsₖ), with the exponentials in `dtype`."""
+    ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
+    peak = jnp.minimum(jax.lax.stop_gradient(logs), ceiling[:, None]).max(0)
+    gaps = (logs - settled(jnp.where(jnp.isfinite(peak), peak, 0))).astype(dtype)
+    # Only an absent term can lie far above the peak, and 0 × inf must not arise.
+    shares = jnp.exp(graft(jnp.minimum(gaps, 40), gaps))
     total = unfused(jnp.matmul(presence.astype(dtype), shares, precision="highest"))
-    return (peak + safe_log(total)).astype(presence.dtype), shares, total
+    regular = jnp.abs(peak.astype(presence.dtype)) < -VANISHING / 2
+    return (peak + jnp.log(jnp.where(regular, total, 1))).astype(presence.dtype)

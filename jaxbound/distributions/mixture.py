@@ -1,5 +1,6 @@
 """Mixtures and posterior predictives, as numpyro distributions."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -17,9 +18,9 @@ from jaxbound.core.staging import in_float64
 from jaxbound.distributions import members, supports
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.blend import Blend
-from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, unbox
+from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, group_alike, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
-from jaxbound.distributions.draws import as_uniforms, random_words
+from jaxbound.distributions.draws import uniform
 from jaxbound.distributions.kernels import block_size, tuning
 from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
 
@@ -194,20 +195,15 @@ def _stack_alike(components: Any) -> tuple[list[Box], tuple[int, ...] | None]:
     """Stacks the distributions that have the same structure, and says where each came from."""
     if not isinstance(components, Iterable):
         box_distribution("components", components)
-    groups: dict[Any, list[tuple[int, Box]]] = {}
-    for i, component in enumerate(components):
-        boxed = box_distribution(f"components[{i}]", component)
-        leaves, tree = jax.tree.flatten(boxed)
-        groups.setdefault((tree, tuple(map(np.shape, leaves))), []).append((i, boxed))
-    if not groups:
+    boxes = [box_distribution(f"components[{i}]", d) for i, d in enumerate(components)]
+    if not (groups := group_alike(boxes)):
         raise ValueError("components is empty: there must be at least one.")
 
     def stack(*leaves: Any) -> Any:
         return np.stack(leaves) if is_concrete(leaves) else jnp.stack(leaves)
 
-    stacks = [jax.tree.map(stack, *(boxed for _, boxed in group)) for group in groups.values()]
-    order = tuple(i for group in groups.values() for i, _ in group)
-    return stacks, order if len(groups) > 1 else None
+    stacks = [jax.tree.map(stack, *(boxes[i] for i in group)) for group in groups]
+    return stacks, tuple(i for group in groups for i in group) if len(groups) > 1 else None
 
 
 def _component_laws(stacks: Sealed, stacked: bool, dtype: str) -> list[Batch]:
@@ -263,20 +259,24 @@ def _over_points(function: Callable[..., jax.Array], batch: Batch, x: jax.Array)
 
 @jax.jit
 def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
-    def log_prob(summed: bool, law: Law, x: jax.Array) -> jax.Array:
-        hint = [summed] if isinstance(law, Blend) and len(law.traits.kinds) == 1 else []
-        *others, out = (law.log_density(x, kind, *hint) for kind in sorted(law.traits.kinds))
+    def log_prob(law: Law, x: jax.Array) -> jax.Array:
+        *others, out = (law.log_density(x, kind) for kind in sorted(law.traits.kinds))
         for other in others:
             out = jnp.where(out > -jnp.inf, out, other)
         return graft(jnp.where(out <= VANISHING, -jnp.inf, out), out)
 
-    def run(summed: bool, boxed: Box, x: jax.Array) -> jax.Array:
-        return _over_points(functools.partial(log_prob, summed), as_laws(boxed, dtype), x)
+    def summed(law: Law, x: jax.Array) -> jax.Array:
+        if isinstance(law, Blend) and len(law.stacks) == len(law.traits.kinds) == 1:
+            law = dataclasses.replace(law, summed=True)
+        return log_prob(law, x)
 
-    dtype, args = working_dtype(), (box(mixture), value)
+    def run(function: Callable[..., jax.Array], boxed: Box, x: jax.Array) -> jax.Array:
+        return _over_points(function, as_laws(boxed, dtype), x)
+
+    dtype, general = working_dtype(), functools.partial(run, log_prob)
     if mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
-        return in_float64(functools.partial(run, False), *args)
-    return summed_in_float64(functools.partial(run, False), functools.partial(run, True), *args)
+        return in_float64(general, box(mixture), value)
+    return summed_in_float64(general, functools.partial(run, summed), box(mixture), value)
 
 
 @jax.jit
@@ -309,11 +309,12 @@ def _sample(mixture: Mixture, key: jax.Array, sample_shape: tuple[int, ...]) -> 
 
         def block(key: jax.Array) -> jax.Array:
             uniform_key, spare_key = jax.random.split(key)
-            uniforms = as_uniforms(random_words(uniform_key, (batch.law.traits.uniforms, *shape)))
+            uniforms = uniform(uniform_key, (batch.law.traits.uniforms, *shape), dtype)
             rows = jnp.moveaxis(uniforms, 0, -1), jax.random.split(spare_key, shape)
             return jax.vmap(lambda row: Batch((batch.law, *row), batch.shape).map(point))(rows)
 
         x = jax.lax.collapse(jax.lax.map(block, jax.random.split(key, blocks)), 0, 2)
         return x[:count].reshape(sample_shape + x.shape[1:])
 
+    dtype = working_dtype()
     return _on_laws(sample, jax.lax.stop_gradient(mixture), key)

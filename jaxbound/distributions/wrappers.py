@@ -9,7 +9,7 @@ import numpy as np
 from numpyro.distributions import transforms
 
 from jaxbound.core import result, static
-from jaxbound.core.gradients import graft, refuse_gradient
+from jaxbound.core.gradients import graft, hold_if, refuse_gradient
 from jaxbound.distributions import supports
 from jaxbound.distributions.boxes import unbox
 from jaxbound.distributions.draws import builtin_name
@@ -120,9 +120,7 @@ class Image(Law):
         rows = jnp.expand_dims(inside, range(1, x.ndim))
         # As in `guarded`: derivatives come from rows that T can invert.
         safe = jnp.where(rows, x, jax.lax.stop_gradient(x[jnp.argmax(inside)]))
-        bijection = jax.tree.map(
-            lambda p: jnp.where(inside.any(), p, jax.lax.stop_gradient(p)), self.bijection
-        )
+        bijection = hold_if(~inside.any(), self.bijection)
         _, safe_source, safe_log_slope = self._pull_back(bijection, safe)
         rows = jnp.expand_dims(inside, range(1, source.ndim))
         source = graft(jnp.where(rows, source, 0.0), jnp.where(rows, safe_source, 0.0))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, TransformedDistribution
 
-from jaxbound.core import Status, choose, flag, is_concrete, need_key, whole_number
+from jaxbound.core import Status, choose, flag, is_concrete, optional_key, whole_number
 from jaxbound.core.gradients import safe_sqrt, spoil
 from jaxbound.core.one_pass import scalar_in_float64
 from jaxbound.core.staging import flatten, in_float64
@@ -116,7 +116,7 @@ def cross_entropy(
     """The cross-entropy -E_p log q, as the entropy of p plus KL(p‖q). Arguments as in `tv`."""
     half = num_samples and max(whole_number("num_samples", num_samples, least=4) // 2, 4)
     boxes, plan = _plan(KL, False, half, method, p=p, q=q)
-    out = _cross_entropy(boxes, None if key is None else need_key(key, "sample"), plan)
+    out = _cross_entropy(boxes, optional_key(key), plan)
     raise_if_invalid(out.status, boxes)
     return out
 
@@ -160,7 +160,7 @@ def _call(
     integrand: Integrand, root: bool, key: Any, num_samples: Any, method: str, **given: Any
 ) -> Estimate:
     boxes, plan = _plan(integrand, root, num_samples, method, **given)
-    out = _compiled(boxes, None if key is None else need_key(key, "sample"), plan)
+    out = _compiled(boxes, optional_key(key), plan)
     raise_if_invalid(out.status, boxes)
     return out
 
@@ -194,10 +194,10 @@ def _cross_entropy(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
-    integrand, root, options, rule, shared = plan
+    integrand, options, rule, shared = plan.integrand, plan.options, plan.rule, plan.shared
 
     def finish(out: Estimate, laws: Any) -> Estimate:
-        if root:
+        if plan.root:
             value = safe_sqrt(out.value)
             stderr = jnp.sqrt(out.value + out.stderr) - value
             out = Estimate(

@@ -5,19 +5,17 @@ import functools
 import jax
 import numpy as np
 
-from jaxbound.distributions.draws import as_uniforms, random_words
+from jaxbound.distributions.draws import as_uniforms, uniform
 
 _MOST_DIMENSIONS = 21_201  # The length of the table of direction numbers.
 
 
 def uniforms(key: jax.Array, replicates: int, count: int, dims: int, quasi: bool) -> jax.Array:
     """`replicates` independent sets of `count` points in (0, 1)^dims. Each point is uniform."""
-    if quasi and 0 < dims <= _MOST_DIMENSIONS:
-        seeds = jax.random.bits(key, (2, replicates, 1, dims), np.uint32)
-        bits = _reverse(_scramble(_reversed_sobol(count, dims), seeds[0], seeds[1]))
-    else:
-        bits = random_words(key, (replicates, count, dims))
-    return as_uniforms(bits)
+    if not (quasi and 0 < dims <= _MOST_DIMENSIONS):
+        return uniform(key, (replicates, count, dims))
+    seeds = jax.random.bits(key, (2, replicates, 1, dims), np.uint32)
+    return as_uniforms(_reverse(_scramble(_reversed_sobol(count, dims), seeds[0], seeds[1])))
 
 
 @functools.lru_cache(maxsize=32)
