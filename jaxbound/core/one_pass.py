@@ -21,6 +21,8 @@ from jaxbound.core.gradients import (
 )
 from jaxbound.core.staging import flatten, in_float64, varying_alike
 
+_MOST_HELD = 2**22  # Entries in a gradient that is kept on the chance of being used.
+
 
 def scalar_in_float64(function: Callable[..., Any], *args: Any) -> Any:
     """`in_float64` for a function whose first result is a scalar and the others constants."""
@@ -43,6 +45,8 @@ def summed_in_float64(function: Callable[..., Any], summed: Callable[..., Any], 
     """
 
     def rule(args: Any, tangents: Any) -> Any:
+        if sum(t.size for t in jax.tree.leaves(tangents)) > _MOST_HELD:
+            return partial_jvp(functools.partial(in_float64, function), args, tangents)
         out, gradient = in_float64(lambda args: partial_grad(summed, args, tangents), args)
         general = functools.partial(in_float64, function, rare=True)
         same, slopes = partial_jvp(general, args, tangents)

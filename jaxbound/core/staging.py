@@ -20,8 +20,12 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxbound.core.gradients import partial_jvp
-from jaxbound.core.jaxlib_faults import unfused as unfused
 from jaxbound.core.jaxlib_faults import with_remedies
+
+# How a call runs: "once"; "loop", summed over the range of its first argument; "rare", which is
+# "once" until transposed; or "unless zero", skipped if its last argument, a cotangent, is zero.
+_DERIVATIVE = {"unless zero": "once"}
+_TRANSPOSE = {"unless zero": "once", "rare": "unless zero"}
 
 _STAGED = contextvars.ContextVar("staged", default=False)
 
@@ -74,20 +78,12 @@ def varying_alike(tree: Any) -> Any:
     """`tree` as arrays that, inside `shard_map`, all vary over the same mesh axes."""
     arrays = jax.tree.map(jnp.asarray, tree)
     axes = frozenset().union(*map(_varying, jax.tree.leaves(arrays)))
-    return (
-        jax.tree.map(lambda a: jax.lax.pcast(a, tuple(axes - _varying(a)), to="varying"), arrays)
-        if axes
-        else arrays
-    )
 
+    def vary(array: jax.Array) -> jax.Array:
+        missing = tuple(axes - _varying(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
 
-def _varying_as(model: Any, aval: Any) -> Any:
-    axes = frozenset() if model is None else model.manual_axis_type.varying
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
-
-
-def _varying(array: Any) -> frozenset[Any]:
-    return jax.typeof(array).manual_axis_type.varying
+    return jax.tree.map(vary, arrays)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -112,19 +108,23 @@ def _narrow(array: jax.Array) -> jax.Array:
     return array.astype(jnp.int32) if array.dtype == jnp.int64 else array
 
 
+def _varying(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _with_varying(aval: Any, axes: frozenset[Any]) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
 def _is_float(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jnp.floating)
 
 
 def _stage(function: Callable[..., Any], args: Any, *, mode: str) -> Any:
-    """Traces `function` with 64 bits on, and binds it. Tracers that it closes over are operands.
-
-    The `mode` is "once", "loop" (a sum over the first argument's range), "rare", or its transpose,
-    "unless zero", which is linear in its last argument.
-    """
+    """Traces `function` with 64 bits on, and binds it. Tracers it closes over become operands."""
     flat, tree = flatten(varying_alike(args))
     # The body sees one device's arrays, so its loops need not know what varies.
-    plain = [_varying_as(None, jax.typeof(leaf)) for leaf in flat]
+    plain = [_with_varying(jax.typeof(leaf), frozenset()) for leaf in flat]
 
     def on_leaves(*leaves: Any) -> Any:
         return function(*tree.unflatten(leaves))
@@ -171,12 +171,15 @@ def _run(*args: Any, body: Any, mode: str) -> Any:
         return jax.lax.fori_loop(jnp.zeros_like(args[0]), args[0], add, zeros)
 
 
-def _lower(context: Any, *args: Any, **params: Any) -> Any:
-    rule = mlir.lower_fun(_run, multiple_results=True)
+def _results(*avals: Any, body: Any, mode: str) -> Any:
+    axes = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    return [_with_varying(aval, axes) for aval in body.out_avals]
+
+
+def _lower(context: Any, *args: Any, body: Any, mode: str) -> Any:
+    context = with_remedies(context.replace(avals_in=body.in_avals))
     with _own_settings():
-        return rule(
-            with_remedies(context.replace(avals_in=params["body"].in_avals)), *args, **params
-        )
+        return mlir.lower_fun(_run, multiple_results=True)(context, *args, body=body, mode=mode)
 
 
 def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
@@ -187,8 +190,7 @@ def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
         return _pick(partial_jvp(core.jaxpr_as_fun(body), args, tangents)[1], floats)
 
     out = _call.bind(*args, body=body, mode=mode)
-    mode = "once" if mode == "unless zero" else mode
-    slopes = _stage(derivative, (list(args), moving), mode=mode)
+    slopes = _stage(derivative, (list(args), moving), mode=_DERIVATIVE.get(mode, mode))
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in map(jax.typeof, out)]
     return out, _fill(zeros, floats, slopes)
 
@@ -205,8 +207,7 @@ def _transpose(cotangents: Any, *args: Any, body: Any, mode: str) -> Any:
         return jax.vjp(function, *map(ad.zeros_like_aval, avals))[1](cotangents)
 
     known = _fill(args, linear, [None] * len(avals))
-    mode = {"rare": "unless zero", "unless zero": "once"}.get(mode, mode)
-    pulled = _stage(transposed, (known, _pick(cotangents, used)), mode=mode)
+    pulled = _stage(transposed, (known, _pick(cotangents, used)), mode=_TRANSPOSE.get(mode, mode))
     return _fill([None] * len(args), linear, pulled)
 
 
@@ -226,9 +227,7 @@ class _Call(core.Primitive):
 
 _call = _Call("jaxbound_call")
 _call.def_impl(_run)
-_call.def_abstract_eval(
-    lambda first=None, *_, body, mode: [_varying_as(first, a) for a in body.out_avals]
-)
+_call.def_abstract_eval(_results)
 mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose

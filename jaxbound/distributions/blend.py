@@ -95,9 +95,8 @@ class Blend(Law):
         out = log_add(jnp.where(empty, -jnp.inf, logs))
         gaps = jax.lax.stop_gradient(logs) - out
         shares = jnp.exp(jnp.where(empty & jnp.isfinite(gaps), jnp.minimum(gaps, 40), -jnp.inf))
-        return graft(
-            out, out + jnp.log1p((shares * jnp.expm1(graft(jnp.zeros_like(logs), logs))).sum(0))
-        )
+        growth = jnp.expm1(graft(jnp.zeros_like(logs), logs))
+        return graft(out, jnp.log1p((shares * growth).sum(0)) + out)
 
     def _mix(self, stack: Law, weights: jax.Array, x: jax.Array, kind: Any) -> jax.Array:
         """log Σₖ wₖ pₖ(x) over one stack."""

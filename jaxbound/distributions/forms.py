@@ -16,7 +16,8 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
-from jaxbound.core.staging import cast, largest, unfused
+from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.kernels import Terms, settled, tuning

@@ -41,8 +41,13 @@ def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:
     count = len(jax.tree.leaves(points)[0])
     if (size := block_size(count, cost)) == count:
         return function(points)
-    out = jax.lax.map(jax.checkpoint(function, prevent_cse=False), _split(points, size))
-    return _join(out, count)
+    recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+    @recomputed  # Otherwise each branch of a `switch` would keep its own copy of the blocks.
+    def every_block(points: Any) -> Any:
+        return _join(jax.lax.map(recomputed(function), _split(points, size)), count)
+
+    return every_block(points)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

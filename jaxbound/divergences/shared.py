@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxbound.core import need_key
 from jaxbound.core.gradients import clamp, graft
-from jaxbound.core.staging import unfused
+from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.kernels import tuning

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import OPEN_UNIT, Status, as_floats, optional_key, poison, result, table
-from jaxbound.core.staging import in_float64, largest, unfused
+from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.staging import in_float64, largest
 from jaxbound.divergences.shared import table_tv
 from jaxbound.epistemic import margins
 from jaxbound.epistemic.binning import shared_edges

@@ -11,7 +11,8 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from jaxbound.core import FINITE, POSITIVE, Status, as_floats, is_concrete, poison
-from jaxbound.core.staging import in_float64, unfused
+from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.staging import in_float64
 from jaxbound.epistemic import columns
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxbound.core import Result, Status, flag, optional_key, result, table
 from jaxbound.core.gradients import spoil
-from jaxbound.core.staging import in_float64, unfused
+from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.staging import in_float64
 from jaxbound.distributions.boxes import Box, box
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.divergences.shared import table_tv

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core.staging import unfused
+from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.optimize.logistic import dot
 
 _RANDOM_FEATURES = 64

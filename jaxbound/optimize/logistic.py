@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
-from jaxbound.core.staging import unfused
+from jaxbound.core.jaxlib_faults import unfused
 
 dot = partial(jnp.dot, precision="highest")
 

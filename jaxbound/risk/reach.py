@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core.staging import unfused
+from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.optimize.logistic import dot
 from jaxbound.risk.folds import Groups
 from jaxbound.risk.inputs import Rows

@@ -1,4 +1,4 @@
-"""Staged code avoids the faults of jaxlib 0.10.2, and keeps its derivatives."""
+"""Staged code avoids the faults of jaxlib 0.10.2, and survives JAX's transformations."""
 
 import subprocess
 import sys
@@ -6,8 +6,10 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as D
 import pytest
 
+import jaxbound as jb
 from jaxbound.core.gradients import graft
 from jaxbound.core.staging import in_float64
 
@@ -46,3 +48,13 @@ def test_a_graft_keeps_its_second_derivative_in_a_scan():
         return terms.sum()
 
     assert jax.hessian(total)(0.5) == pytest.approx(np.exp(0.5) + 4 * np.e)
+
+
+def test_gradients_pass_through_shard_map():
+    def distance(loc, shifts):
+        return jb.tv(D.Logistic(loc, 1.0), D.Logistic(shifts[0], 1.0)).value[None]
+
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.sharding.PartitionSpec
+    mapped = jax.shard_map(distance, mesh=mesh, in_specs=(spec(), spec("i")), out_specs=spec("i"))
+    slope = jax.jit(jax.grad(lambda loc: mapped(loc, jnp.zeros(1))[0]))(1.0)
+    assert slope == pytest.approx((1 - np.tanh(0.25) ** 2) / 4, rel=1e-4)

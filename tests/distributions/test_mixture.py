@@ -102,13 +102,13 @@ def test_a_log_likelihood_has_every_derivative(family, dims, monkeypatch):
         assert np.linalg.norm(a - b) < 1e-4 * np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("dims", [1, 8])
-def test_scratch_memory_is_linear(dims):
+@pytest.mark.parametrize(("dims", "moving"), [(1, (0, 1, 2)), (8, (0, 1)), (8, (0, 1, 2))])
+def test_scratch_memory_is_linear(dims, moving):
     def loss(loc, scale, x):
         return jb.Mixture(D.Normal(loc, scale).to_event(1)).log_prob(x).sum()
 
     params, x = (jax.ShapeDtypeStruct((n, dims), np.float32) for n in (10**4, 10**6))
-    compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(params, params, x).compile()
+    compiled = jax.jit(jax.value_and_grad(loss, moving)).lower(params, params, x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 200 * 2**20
 
 
@@ -304,3 +304,36 @@ def test_hessian_of_a_multivariate_mixture():
     shares = special.softmax(-((loc - 1) ** 2).sum(1) / 2)
     expected = np.cov(loc.T, aweights=shares, bias=True) - np.eye(2)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_family_with_no_weight_keeps_the_derivative_of_each_weight():
+    parts = [D.Normal(0.0, 1.0), D.Laplace(0.0, 1.0), D.Laplace(5.0, 1.0)]
+    gradient = jax.grad(lambda w: jb.Mixture(parts, w).log_prob(0.5))(jnp.array([1.0, 0, 0]))
+    assert gradient[1:] == approx(stats.laplace.pdf(0.5, [0, 5]) / stats.norm.pdf(0.5) - 1, 1e-4)
+
+
+def test_a_weight_of_zero_keeps_its_second_derivatives():
+    def ours(a):
+        return jb.Mixture(D.Normal(a[2:4], 1.0), a[:2]).log_prob(a[4])
+
+    def plain(a):
+        return jnp.log(jax.scipy.stats.norm.pdf(a[4], a[2:4]) @ a[:2] / a[:2].sum())
+
+    found, expected = (jax.jit(jax.hessian(f))(jnp.array([1, 0, 0, 1, 0.3])) for f in (ours, plain))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_pole_is_infinite_unless_it_has_no_weight():
+    log_prob = jax.jit(lambda w: jb.Mixture(D.Gamma(jnp.array([0.5, 1.0]), 2.0), w).log_prob(0.0))
+    assert log_prob(jnp.ones(2)) == np.inf
+    assert log_prob(jnp.arange(2.0)) == approx(np.log(2))
+
+
+def test_a_masked_point_that_overflows_does_not_spoil_the_gradient(monkeypatch):
+    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS["cpu"]._replace(block=2**6))
+    x = np.append(np.linspace(-2, 2, 99), 1e20)
+
+    def loss(scale):
+        return jb.Mixture(D.Normal(jnp.zeros(2), scale)).log_prob(x)[:-1].sum()
+
+    assert jax.jit(jax.grad(loss))(1.0) == approx((x[:-1] ** 2 - 1).sum(), rel=1e-5)

@@ -284,7 +284,7 @@ def test_a_density_that_does_not_integrate_to_one_is_reported():
 
 @pytest.mark.parametrize("dims", [3, 16])
 def test_many_points_of_a_narrow_product(dims):
-    """jaxlib 0.10.2 miscompiles these shapes if it may fuse them: see `staging.unfused`."""
+    """jaxlib 0.10.2 miscompiles these shapes if it may fuse them: see `core.jaxlib_faults`."""
     shift = np.linspace(0.1, 0.5, dims)
     p, q = (D.Normal(jnp.float32(loc), 1.0).to_event(1) for loc in (0 * shift, shift))
     estimate = jb.tv(p, q, key=jax.random.key(0), method="qmc")
