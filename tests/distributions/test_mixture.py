@@ -324,7 +324,7 @@ def test_a_weight_of_zero_keeps_its_second_derivatives():
 
 
 def test_a_pole_is_infinite_unless_it_has_no_weight():
-    log_prob = jax.jit(lambda w: jb.Mixture(D.Gamma(jnp.array([0.5, 1.0]), 2.0), w).log_prob(0.0))
+    log_prob = jax.jit(lambda w: jb.Mixture(D.Beta(jnp.array([0.5, 1.0]), 2.0), w).log_prob(0.0))
     assert log_prob(jnp.ones(2)) == np.inf
     assert log_prob(jnp.arange(2.0)) == approx(np.log(2))
 
