@@ -71,7 +71,8 @@ def main():
             calls[with_torch] = with_torch(params, x)
             values = [float(call()[0]) for call in calls.values()]
             np.testing.assert_allclose(values, values[1], rtol=1e-4)
-            mine, *peers = (1e3 * seconds for seconds in race(calls).values())
+            times = race(calls, seconds=2.0, rounds=8)
+            mine, *peers = (1e3 * seconds for seconds in times.values())
             row(dims, f"{count:,}", f"{spread:,}", mine, *peers, min(peers) / mine)
 
     header("A million points under 10,000 components, with gradient", "d", "scratch MiB")
