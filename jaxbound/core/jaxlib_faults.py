@@ -1,9 +1,10 @@
-"""Steps around two faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
+"""Steps around three faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
 
 - It can give wrong numbers, past the first thousand rows or so, when it fuses a narrow matrix
   product or a sum of products with a later step.
 - It shares a batch of solves among the pool's threads, and waits for them on one of those threads.
   When as many batches run at once as there are threads, none finishes.
+- It takes float64 logarithms one at a time, which also stops it vectorising the steps beside them.
 """
 
 import dataclasses
@@ -17,8 +18,12 @@ import jax.numpy as jnp
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 
+from jaxbound.core import logarithm
+
 _SAFE_ROWS = 512
 _UNSHARED_OPERATIONS = 200_000
+_FEW_LOGS = 512  # These are not worth the time to compile a polynomial.
+_SHORT_ROW = 16  # XLA vectorises along the last axis only.
 
 
 def unfused(product: jax.Array) -> jax.Array:
@@ -45,12 +50,21 @@ def _grouped(primitive: Any, *matrices: jax.Array, **params: Any) -> Any:
     return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), out)
 
 
+def _vectorised(primitive: Any, x: jax.Array, **params: Any) -> jax.Array:
+    """Many float64 logarithms, in plain arithmetic."""
+    if x.dtype != jnp.float64 or x.size <= _FEW_LOGS or x.squeeze().shape[-1] < _SHORT_ROW:
+        return primitive.bind(x, **params)
+    return logarithm.log(x) if primitive is primitives.log_p else logarithm.log1p(x)
+
+
 _REMEDIES: dict[Any, Callable[..., Any]] = {
     primitives.dot_general_p: _fenced,
     primitives.reduce_sum_p: _fenced,
     primitives.triangular_solve_p: _grouped,
     primitives.cholesky_p: _grouped,
     primitives.lu_p: _grouped,
+    primitives.log_p: _vectorised,
+    primitives.log1p_p: _vectorised,
 }
 
 

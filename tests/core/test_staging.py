@@ -42,6 +42,17 @@ def test_a_narrow_sum_of_products_is_right():
     np.testing.assert_allclose(found, reflect(z, mirror), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["log", "log1p"])
+def test_many_logarithms_are_right_to_the_last_digits(name):
+    rng = np.random.default_rng(0)
+    sizes = np.exp(rng.uniform(-700, 700, 2000))
+    special = [0, -0.0, 1, -1, -2, 2.3e-308, 1.7e308, np.inf, -np.inf, np.nan]
+    x = np.hstack([sizes, -sizes, 1 + sizes, rng.uniform(-1, 3, 20_000), special])
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        found = jax.jit(in_float64, static_argnums=0)(getattr(jnp, name), x)
+        np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15)
+
+
 def test_a_graft_keeps_its_second_derivative_in_a_scan():
     def total(a):
         terms = jax.lax.map(lambda x: jnp.exp(graft(x / 2, a * x)), jnp.arange(3.0))
