@@ -40,9 +40,7 @@ def log1p(x: jax.Array) -> jax.Array:
     return log(1 + x, x)
 
 
-def _polynomial(coefficients: list[Any], x: jax.Array) -> jax.Array:
+def _polynomial(coefficients: list[Any], x: jax.Array) -> Any:
     """By Horner's rule, in units of Q(0)."""
-    *rest, total = (float(c / _Q[0]) for c in coefficients)
-    for coefficient in reversed(rest):
-        total = total * x + coefficient
-    return total
+    first, *rest = coefficients
+    return float(first / _Q[0]) + (x * _polynomial(rest, x) if rest else 0)
