@@ -46,6 +46,11 @@ class Rule(NamedTuple):
             self.check(name, value, Status.OK)
         return value
 
+    def scalar(self, name: str, value: Any, bit: Status) -> tuple[Any, Any]:
+        """A numeric setting as a float scalar, and its status as in `check`."""
+        value = as_floats(name, value, ndim=0)
+        return value, self.check(name, value, bit)
+
 
 def _extremes(value: np.ndarray) -> Iterable[Any]:
     """The least and the greatest entry, or NaN if there is one."""

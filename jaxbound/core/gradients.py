@@ -1,6 +1,6 @@
 """Small pieces that keep derivatives right where plain autodiff would give NaN or a wrong value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -50,10 +50,9 @@ def refuse_gradient(tree: Any, reason: str) -> Any:
         return tree
 
     def refuse(primals: Any, tangents: Any) -> Any:
-        zero = jax.custom_derivatives.SymbolicZero
-        if all(isinstance(tangent, zero) for tangent in jax.tree.leaves(tangents)):
-            return primals[0], tangents[0]
-        raise NotImplementedError(reason)
+        if jax.tree.leaves(moving(tangents)):
+            raise NotImplementedError(reason)
+        return primals[0], tangents[0]
 
     identity.defjvp(refuse, symbolic_zeros=True)
     return identity(tree)
@@ -118,10 +117,20 @@ def slope_along(gradient: Any, tangents: Any) -> Any:
 def _restrict(function: Callable[..., Any], args: Any, tangents: Any) -> tuple[Any, list[Any]]:
     """`function` as one of the leaves that have a tangent, and those leaves."""
     tree: Any = jax.tree.structure(args)
-    pairs = list(zip(jax.tree.leaves(args), tree.flatten_up_to(tangents), strict=True))
+    leaves, moves = jax.tree.leaves(args), [t is not None for t in tree.flatten_up_to(tangents)]
 
     def restricted(*values: Any) -> Any:
-        supply = iter(values)
-        return function(*tree.unflatten([a if t is None else next(supply) for a, t in pairs]))
+        return function(*tree.unflatten(fill(leaves, moves, values)))
 
-    return restricted, [a for a, t in pairs if t is not None]
+    return restricted, pick(leaves, moves)
+
+
+def pick(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
+    """The `values` in the `chosen` places."""
+    return [value for value, keep in zip(values, chosen, strict=True) if keep]
+
+
+def fill(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+    """`values`, with the `new` ones in the `chosen` places."""
+    supply = iter(new)
+    return [next(supply) if swap else value for value, swap in zip(values, chosen, strict=True)]

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxbound.core.gradients import partial_jvp
+from jaxbound.core.gradients import fill, partial_jvp, pick
 from jaxbound.core.jaxlib_faults import with_remedies
 
 # How a call runs: "once"; "loop", summed over the range of its first argument; "rare", which is
@@ -139,21 +139,12 @@ def _stage(function: Callable[..., Any], args: Any, *, mode: str) -> Any:
 
         def lifted(*operands: Any) -> Any:
             own, found = operands[: len(flat)], operands[len(flat) :]
-            return jax.core.eval_jaxpr(closed.jaxpr, _fill(fixed, traced, found), *own)
+            return jax.core.eval_jaxpr(closed.jaxpr, fill(fixed, traced, found), *own)
 
-        out = _stage(lifted, (*flat, *_pick(closed.consts, traced)), mode=mode)
+        out = _stage(lifted, (*flat, *pick(closed.consts, traced)), mode=mode)
     else:
         out = _call.bind(*flat, body=closed, mode=mode)
     return flatten(shapes)[1].unflatten(out)
-
-
-def _pick(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
-    return [value for value, keep in zip(values, chosen, strict=True) if keep]
-
-
-def _fill(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> list[Any]:
-    supply = iter(new)
-    return [next(supply) if swap else value for value, swap in zip(values, chosen, strict=True)]
 
 
 def _run(*args: Any, body: Any, mode: str) -> Any:
@@ -187,28 +178,28 @@ def _jvp(args: Any, tangents: Any, *, body: Any, mode: str) -> Any:
     floats = [_is_float(aval) for aval in body.out_avals]
 
     def derivative(args: Any, tangents: Any) -> Any:
-        return _pick(partial_jvp(core.jaxpr_as_fun(body), args, tangents)[1], floats)
+        return pick(partial_jvp(core.jaxpr_as_fun(body), args, tangents)[1], floats)
 
     out = _call.bind(*args, body=body, mode=mode)
     slopes = _stage(derivative, (list(args), moving), mode=_DERIVATIVE.get(mode, mode))
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in map(jax.typeof, out)]
-    return out, _fill(zeros, floats, slopes)
+    return out, fill(zeros, floats, slopes)
 
 
 def _transpose(cotangents: Any, *args: Any, body: Any, mode: str) -> Any:
     linear = [ad.is_undefined_primal(arg) for arg in args]
-    avals = _pick(body.in_avals, linear)
+    avals = pick(body.in_avals, linear)
     used = [type(cotangent) is not ad.Zero for cotangent in cotangents]
 
     def transposed(known: Any, cotangents: Any) -> Any:
         def function(*unknown: Any) -> Any:
-            return _pick(core.jaxpr_as_fun(body)(*_fill(known, linear, unknown)), used)
+            return pick(core.jaxpr_as_fun(body)(*fill(known, linear, unknown)), used)
 
         return jax.vjp(function, *map(ad.zeros_like_aval, avals))[1](cotangents)
 
-    known = _fill(args, linear, [None] * len(avals))
-    pulled = _stage(transposed, (known, _pick(cotangents, used)), mode=_TRANSPOSE.get(mode, mode))
-    return _fill([None] * len(args), linear, pulled)
+    known = fill(args, linear, [None] * len(avals))
+    pulled = _stage(transposed, (known, pick(cotangents, used)), mode=_TRANSPOSE.get(mode, mode))
+    return fill([None] * len(args), linear, pulled)
 
 
 def _batch(axis: Any, args: Any, dims: Any, *, body: Any, mode: str) -> Any:

@@ -71,4 +71,6 @@ def merge(status: Any, axis: int | None = None) -> jax.Array:
 def explain(status: Any) -> str:
     """A sentence for each bit that is set anywhere in a concrete `status`."""
     bits = Status(int(np.bitwise_or.reduce(np.asarray(status), axis=None)))
+    if Status.SHIFT_MISSED in bits:  # It says how the weights were refuted.
+        bits &= ~Status.RATIO_ERROR_REFUTED
     return "; ".join(_MESSAGES[bit] for bit in bits) or "ok"

@@ -10,7 +10,6 @@ from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
-    as_floats,
     choose,
     flag,
     is_concrete,
@@ -82,8 +81,7 @@ def tv_from_samples(
     """
     choose("model", model, ("nonlinear", "linear"))
     key = need_key(key, "hold out rows")
-    delta = as_floats("delta", delta, ndim=0)
-    status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
+    delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
     tables = read_tables(x=x, y=y)
     if min(tables.sizes) < 2:
         raise ValueError(f"x and y need at least 2 rows each, but have {tables.sizes}.")

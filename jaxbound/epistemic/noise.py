@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core import OPEN_UNIT, Status, as_floats, optional_key, poison, result, table
-from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core import OPEN_UNIT, Status, optional_key, poison, result, table
 from jaxbound.core.staging import in_float64, largest
 from jaxbound.divergences.shared import table_tv
 from jaxbound.epistemic import margins
@@ -56,8 +55,7 @@ def noise_floor(
     sides = [require_tasks("source", source)]
     sides += [] if target is None else [require_tasks("target", target)]
     shared_edges(source, target)
-    delta = as_floats("delta", delta, ndim=0)
-    status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
+    delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
     counted = [None if side.counts is None else (side.counts, side.raw_weights) for side in sides]
     return _simulate(counted, delta, optional_key(key), status)
 
@@ -89,10 +87,7 @@ def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
         signed = jnp.concatenate([w * sign for (_, w), sign in zip(counted, (1, -1), strict=False)])
         shift = jnp.abs(signed @ gaps).sum() / 2 if len(sides) == 2 else jnp.zeros(())
         own *= sides[-1] is not None
-        errors, deviations = (
-            table_tv(own, jnp.zeros(own.shape[1])),
-            table_tv(own, unfused(weights @ own)),
-        )
+        errors, deviations = table_tv(own, jnp.zeros(own.shape[1])), table_tv(own, weights @ own)
         rounded = errors.astype(jnp.float32)  # Far finer than the simulation, and faster to rank.
         quantile = margins.quantile(rounded, weights, jnp.zeros(()), delta)
         cvar = margins.cvar(rounded, weights, delta)

@@ -12,7 +12,6 @@ from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
-    as_floats,
     merge,
     need_key,
     poison,
@@ -90,8 +89,7 @@ def bootstrap(
     """
     key = need_key(key, "resample tasks")
     replicates = whole_number("replicates", replicates, least=20, most=10**6)
-    confidence = as_floats("confidence", confidence, ndim=0)
-    status = OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
+    confidence, status = OPEN_UNIT.scalar("confidence", confidence, Status.INVALID_DELTA)
     question = ask(predictor, source, target, best, key, num_samples)
     sides = [side for side in (source, target) if side is not None]
     if any(len(side) == 1 and not side.population for side in sides):

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxbound.core import Result, Status, flag, optional_key, result, table
 from jaxbound.core.gradients import spoil
-from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions.boxes import Box, box
 from jaxbound.distributions.mixture import working_dtype
@@ -115,11 +114,11 @@ def _variability(boxed: Box, key: Any) -> Variability:
         batch = cells.as_blends(boxed)
         weights, bad = cells.task_weights(batch), ~cells.all_valid(batch)
         masses = cells.masses([batch], key, 2**14)
-        gaps = masses - unfused(weights @ masses)
+        gaps = masses - weights @ masses
         fixed = jax.lax.stop_gradient((gaps, weights))
         exact = gaps.shape[1] <= _MOST_ENUMERATED
         best = _enumerate(*fixed) if exact else _climb(*fixed, key)
-        upper = lower = weights @ unfused(gaps @ best) ** 2
+        upper = lower = weights @ (gaps @ best) ** 2
         if not exact:
             upper = _ceiling(masses, weights)
             upper = jnp.where(upper < lower * (1 + 1e-6), lower, upper)
@@ -137,8 +136,8 @@ def _enumerate(gaps: jax.Array, weights: jax.Array) -> jax.Array:
     left = (np.arange(2**half)[:, None] >> bits & 1).astype(float)
     # A set and its complement vary alike, so the last outcome stays out.
     right = (np.arange(2 ** (size - half - 1))[:, None] << half >> bits & 1).astype(float)
-    own = [unfused((unfused(sets @ covariance) * sets).sum(1)) for sets in (left, right)]
-    variances = own[0][:, None] + own[1] + unfused(2 * left @ covariance @ right.T)
+    own = [(sets @ covariance * sets).sum(1) for sets in (left, right)]
+    variances = own[0][:, None] + own[1] + 2 * left @ covariance @ right.T
     i, j = jnp.unravel_index(variances.argmax(), variances.shape)
     return jnp.asarray(left)[i] + jnp.asarray(right)[j]
 
@@ -148,12 +147,12 @@ def _climb(gaps: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
     own = weights @ gaps**2
     outliers = jnp.argsort(-weights * jnp.abs(gaps).sum(1) ** 2)[:_STARTS]
     blends = jax.random.normal(key, (_STARTS, len(gaps))) * jnp.sqrt(weights)
-    starts = (jnp.concatenate([gaps[outliers], unfused(blends @ gaps)]) > 0).astype(float)
+    starts = (jnp.concatenate([gaps[outliers], blends @ gaps]) > 0).astype(float)
 
     def step(state: Any) -> Any:
         count, sets, last, _ = state
-        moves = unfused(sets @ gaps.T)
-        slopes = unfused((moves * weights) @ gaps)
+        moves = sets @ gaps.T
+        slopes = (moves * weights) @ gaps
         jumped = (slopes > 0).astype(float)
         gains = 2 * (1 - 2 * sets) * slopes + own
         flip = (jnp.arange(len(own)) == gains.argmax(1)[:, None]) & (gains > 0)
@@ -169,7 +168,7 @@ def _climb(gaps: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
 
 def _ceiling(masses: jax.Array, weights: jax.Array) -> jax.Array:
     """min(M2, λ/4, diam²/4), where λ is the top eigenvalue of √(wᵢwⱼ) ∫ dᵢdⱼ/q̄."""
-    centre = unfused(weights @ masses)
+    centre = weights @ masses
     bound = weights @ table_tv(centre, masses) ** 2
     fixed, alive = jax.lax.stop_gradient(masses), weights > 0
     if min(masses.shape) <= _MOST_EIGENVALUES:
@@ -178,7 +177,7 @@ def _ceiling(masses: jax.Array, weights: jax.Array) -> jax.Array:
         scaled = scaled if len(scaled) <= scaled.shape[1] else scaled.T
         held = jax.lax.stop_gradient(scaled)
         top = jnp.linalg.eigh(held @ held.T)[1][:, -1]
-        bound = jnp.minimum(bound, (unfused(top @ scaled) ** 2).sum() / 4)
+        bound = jnp.minimum(bound, ((top @ scaled) ** 2).sum() / 4)
     found, partners = cells.farthest(fixed, alive, 2 * jnp.sqrt(jax.lax.stop_gradient(bound)))
     row = found.argmax()
     width = table_tv(masses[row], masses[partners[row]])

@@ -13,7 +13,6 @@ from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
-    as_floats,
     import_extra,
     is_concrete,
     merge,
@@ -118,8 +117,7 @@ def transfer_curve(
     labels = columns.plain(range(len(predictors)) if labels is None else labels)
     if not predictors or len(labels) != len(predictors):
         raise ValueError(f"There are {len(predictors)} predictors and {len(labels)} labels.")
-    confidence = as_floats("confidence", confidence, ndim=0)
-    status = OPEN_UNIT.check("confidence", confidence, Status.INVALID_DELTA)
+    confidence, status = OPEN_UNIT.scalar("confidence", confidence, Status.INVALID_DELTA)
     question = ask(predictors[0], source, target, best, key, num_samples)
     boxes = [box_distribution("predictor", predictor) for predictor in predictors]
     found, status = _curve(question, boxes, status, confidence, target.population)

@@ -144,5 +144,4 @@ _SETTINGS = {
 def read_setting(name: str, value: Any) -> tuple[Any, Any]:
     """A numeric setting as a float scalar, and its status."""
     rule, bit = _SETTINGS[name]
-    scalar = as_floats(name, value, ndim=0)
-    return scalar, rule.check(name, scalar, bit)
+    return rule.scalar(name, value, bit)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, flag, need_key, poison, result, table
-from jaxbound.core.status import explain
 from jaxbound.optimize.classifier import Classifier, fit_two_samples, misses_shift
 from jaxbound.optimize.tables import Encoding, read_tables
 from jaxbound.risk.diagnostics import MISSED_SHIFT, status_note
@@ -41,11 +40,6 @@ class DensityRatio(Result):
         """
         features, status = self.encoding.encode(x)
         return _weigh(self.classifier, features, status)
-
-    @property
-    def message(self) -> str:
-        """The status in words."""
-        return explain(self.status & ~Status.RATIO_ERROR_REFUTED)
 
     def __str__(self) -> str:
         rows = [

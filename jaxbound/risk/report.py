@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, is_concrete, poison, result, static, table
-from jaxbound.core.status import INVALID, explain
+from jaxbound.core.status import INVALID
 from jaxbound.risk.concentration import DEVIATIONS
 from jaxbound.risk.diagnostics import Diagnostics, status_note
 from jaxbound.risk.inputs import SIDES, Rows, Scale, read_setting
@@ -61,11 +61,6 @@ class RiskReport(Result):
     diagnostics: Diagnostics
     status: jax.Array
     notes: tuple[str, ...] = static()
-
-    @property
-    def message(self) -> str:
-        """The status in words."""
-        return explain(self.status & ~Status.RATIO_ERROR_REFUTED)
 
     def interval(
         self, ratio_error: Any, *, method: str = "betting", side: str = "both"

@@ -150,8 +150,7 @@ class PreparedMargin:
                 time for a costly predictor. Histograms are summed beforehand, and ignore it.
             key: A new random key for each step, which `task_batch` needs.
         """
-        warm = as_floats("warm", warm, ndim=0)
-        status = UNIT.check("warm", warm, Status.INVALID_SETTING)
+        warm, status = UNIT.scalar("warm", warm, Status.INVALID_SETTING)
         reference = self.reference
         if points is not None:
             reference = reference.at(_indices(points, reference.shape))

@@ -14,7 +14,6 @@ from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
-    as_floats,
     choose,
     is_concrete,
     need_key,
@@ -114,8 +113,7 @@ def select_truncation(
     if _overlap(tuning, held_out):
         raise ValueError("tuning and held_out share tasks, so the final margin would not hold.")
     fit_key, report_key = jax.random.split(need_key(key, "train"))
-    delta = as_floats("delta", delta, ndim=0)
-    status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
+    delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
     settings = choose("method", method, METHODS), optimizer, whole_number("steps", steps)
     plain = WeightedSource(source.tasks.unlabelled(), source.weights, source.cells)
     floats, rest = split_parameters(params)

@@ -8,7 +8,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.infer import ELBO, Trace_ELBO
 
-from jaxbound.core import NON_NEGATIVE, Status, as_floats, poison, whole_number
+from jaxbound.core import NON_NEGATIVE, Status, poison, whole_number
 from jaxbound.distributions.mixture import mixture_of_draws
 
 
@@ -42,8 +42,7 @@ class MarginELBO(ELBO):
         self.can_infer_discrete = self.elbo.can_infer_discrete
         self.likelihood, self.margin = likelihood, margin
         self.num_draws = whole_number("num_draws", num_draws)
-        weight = as_floats("weight", weight, ndim=0)
-        self.weight = poison(weight, NON_NEGATIVE.check("weight", weight, Status.INVALID_SETTING))
+        self.weight = poison(*NON_NEGATIVE.scalar("weight", weight, Status.INVALID_SETTING))
 
     def loss(
         self, rng_key: Any, param_map: Any, model: Any, guide: Any, *args: Any, **kwargs: Any

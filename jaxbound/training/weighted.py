@@ -72,8 +72,7 @@ class WeightedSource:
 
     def at(self, tau: Any) -> Tasks:
         """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
-        tau = as_floats("tau", tau, ndim=0)
-        status = POSITIVE.check("tau", tau, Status.INVALID_SETTING)
+        tau, status = POSITIVE.scalar("tau", tau, Status.INVALID_SETTING)
         if self.cells is None:
             return self.tasks.reweighted(_of_tasks(self.weights, tau, status, self.tasks.weights))
         tasks = copy.copy(self.tasks)
