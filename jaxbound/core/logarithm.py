@@ -31,6 +31,8 @@ def log(x: jax.Array, excess: jax.Array | None = None) -> jax.Array:
         f = jax.lax.select(power == 0, excess, f)
     p, q = _polynomial(_P, f), _polynomial(_Q, f)
     top = (power.astype(jnp.int32).astype(x.dtype) * math.log(2) + f) * q + f * f * p
+    if excess is not None:  # JAX's binomial sampler never ends unless log1p(-0) is -0.
+        top = jax.lax.select(excess == 0, excess, top)
     irregular = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
     return jax.lax.select((x > 0) & (x < jnp.inf), top, irregular) / q
 

@@ -50,7 +50,11 @@ def test_many_logarithms_are_right_to_the_last_digits(name):
     x = np.hstack([sizes, -sizes, 1 + sizes, rng.uniform(-1, 3, 20_000), special])
     with jax.enable_x64(True), np.errstate(all="ignore"):
         found = jax.jit(in_float64, static_argnums=0)(getattr(jnp, name), x)
-        np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15)
+        expected = getattr(np, name)(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-15)
+    np.testing.assert_array_equal(
+        *(np.signbit(a)[expected == 0] for a in (np.array(found), expected))
+    )
 
 
 def test_a_graft_keeps_its_second_derivative_in_a_scan():
