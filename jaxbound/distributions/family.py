@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py, xlogy
 from numpyro.distributions import constraints
 
 from jaxbound.core import result
-from jaxbound.core.gradients import graft, hold_if
+from jaxbound.core.gradients import clamp, graft, hold_if
 from jaxbound.distributions import draws, supports
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits, all_of_row
@@ -61,7 +62,7 @@ class Family(Law):
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         d = self.dist
         if draws.builtin_name(d) in _SMOOTH:
-            return self._of_kind(kind, d.log_prob(x))
+            return self._of_kind(kind, _log_prob(d, x))
         low, high = jax.lax.stop_gradient(self.hull())
         inside = all_of_row((x >= low) & (x <= high)) & supports.contains(supports.declared(d), x)
         if draws.builtin_name(d) in _TAME:
@@ -168,12 +169,15 @@ def _log_prob(d: Any, x: jax.Array) -> jax.Array:
         n, k = d.total_count * 1.0, x * 1.0
         ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
         return ways + xlogy(k, d.probs) + xlog1py(n - k, -d.probs)
+    if draws.builtin_name(d) == "MultivariateNormal":  # numpyro solves for every point.
+        whiten = solve_triangular(d.scale_tril, jnp.eye(x.shape[-1]), lower=True)
+        peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
+        return peak - (((x - d.loc) @ whiten.T) ** 2).sum(-1) / 2
     if corner := _corner(d):
-        # The log density is two straight lines. Rounding their corner changes the mass by 1e-9,
-        # and lets quadrature see the second derivative that sits there.
+        # The log density is two straight lines. Its derivatives are those of a rounded corner,
+        # which lets quadrature see the second derivative that sits there.
         loc, width = corner
-        gap = jnp.abs(x - loc)
-        radius = jnp.where(gap < 1e150, jnp.sqrt((x - loc) ** 2 + width**2), gap)
+        radius = graft(jnp.abs(x - loc), jnp.sqrt(clamp(x - loc, -1e150, 1e150) ** 2 + width**2))
         if draws.builtin_name(d) == "Laplace":
             return d.log_prob(loc) - radius / d.scale
         return (
