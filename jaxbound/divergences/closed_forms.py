@@ -17,7 +17,7 @@ from jaxbound.core.gradients import safe_log, safe_sqrt
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
-from jaxbound.distributions.law import Law
+from jaxbound.distributions.law import VANISHING, Law
 from jaxbound.distributions.wrappers import Product
 from jaxbound.divergences.integrands import ENTROPY, KL, SQUARED_HELLINGER, TV, Integrand
 
@@ -75,14 +75,17 @@ def _tables(integrand: Integrand, *tables: Table) -> jax.Array:
     def padded(values: jax.Array, fill: float) -> jax.Array:
         return jnp.pad(values, (0, size - len(values)), constant_values=fill)
 
-    if integrand is TV:  # From the probabilities, so that a zero keeps its derivative.
-        gap = padded(tables[0].probs, 0) - padded(tables[1].probs, 0)
-        return (jnp.sign(gap) * gap).sum() / 2
-    logs = jnp.stack([padded(table.log_probs, -jnp.inf) for table in tables])
-    terms = integrand.pointwise(logs, jnp.zeros(size))
-    if integrand is KL:  # Where p is zero the term is q, which keeps its derivative at zero too.
-        terms = jnp.where(logs[0] == -jnp.inf, padded(tables[1].probs, 0), terms)
-    return terms.sum()
+    # From the probabilities where it can be, so that a zero keeps its derivative.
+    p, q = (padded(tables[i].probs, 0) for i in (0, -1))
+    a, b = (padded(tables[i].log_probs, -jnp.inf) for i in (0, -1))
+    if integrand is TV:
+        return (jnp.sign(p - q) * (p - q)).sum() / 2
+    if integrand is SQUARED_HELLINGER:
+        return integrand.pointwise(jnp.stack([a, b]), jnp.zeros(size)).sum()
+    if integrand is ENTROPY:
+        return -(p * jnp.where(a > -jnp.inf, a, 0)).sum()
+    lacking = jnp.where((a > VANISHING / 2) & (b == -jnp.inf), jnp.inf, 0)
+    return (p * jnp.where(jnp.minimum(a, b) > -jnp.inf, a - b - 1, 0) + q + lacking).sum()
 
 
 def _normal(integrand: Integrand, *laws: Family) -> jax.Array:
