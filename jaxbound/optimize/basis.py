@@ -31,15 +31,18 @@ class Basis(NamedTuple):
         for centre, scaling in zip(self.centres, self.scalings, strict=True):
             x = _squash(x, centre, scaling)
         d = x.shape[-1]
-        i, j = np.triu_indices(d) if d <= _MOST_PAIRED else np.diag_indices(d)
-        harmonics = np.arange(1, min(64 // d, 16) + 1, dtype=x.dtype)
-        angles = (x[..., None] * harmonics * (1 + (d > 32))).reshape(
-            *x.shape[:-1], d * len(harmonics)
+        if d <= _MOST_PAIRED:
+            i, j = np.hstack([[np.arange(d), np.full(d, -1)], np.triu_indices(d)])
+            quadratic = _columns(x, i) * (_columns(x, j) + (j < 0).astype(x.dtype))
+        else:
+            quadratic = jnp.concatenate([x, x * x], axis=-1)
+        sine, column, harmonic = np.mgrid[:2, :d, 1 : min(64 // d, 16) + 1].reshape(3, -1)
+        rate, lag, damping = np.array(
+            [harmonic * (1 + (d > 32)), sine * np.pi / 2, 1 / harmonic], x.dtype
         )
-        damping = np.tile(1 / harmonics, d)
         return [
-            jnp.concatenate([x, x[..., i] * x[..., j]], axis=-1),
-            jnp.concatenate([_cos(angles) * damping, _cos(angles - np.pi / 2) * damping], axis=-1),
+            quadratic,
+            _cos(_columns(x, column) * rate - lag) * damping,
             _cos(unfused(dot(x, self.frequencies)) + self.phases),
         ]
 
@@ -71,6 +74,12 @@ def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
     phases = np.arange(count, dtype=x.dtype) * 2.4  # The golden angle spreads them evenly.
     bandwidths = np.geomspace(1, 4, count, dtype=x.dtype)
     return Basis(centres, scalings, directions * bandwidths, jnp.asarray(phases))
+
+
+def _columns(x: jax.Array, index: np.ndarray) -> jax.Array:
+    """`x[..., index]`, or zero at -1. As a matrix product it is ten times as fast on a CPU."""
+    chosen = np.arange(x.shape[-1])[:, None] == index
+    return unfused(dot(unfused(x), chosen.astype(x.dtype)))  # Its transpose is narrow too.
 
 
 def _cos(angle: jax.Array) -> jax.Array:

@@ -200,22 +200,25 @@ def _stack(tables: list[_Table], matrices: list[Any], encoding: Encoding) -> tup
         x = (jnp.concatenate(matrices).astype(float) - encoding.centre) / encoding.spread
         return x, flag(~jnp.all(jnp.isfinite(x)), Status.INVALID_DATA)
 
-    centre, scaling = np.asarray(encoding.centre), 1 / np.asarray(encoding.spread)
-    out = _aligned_empty(sum(map(len, matrices)), len(centre))
-    step = 1 + 2**16 // len(centre)  # Blocks that stay in the cache.
+    out = _aligned_empty(sum(map(len, matrices)), len(encoding.centre))
+    step = min(1 + 2**15 // out.shape[1], len(out))  # Blocks that stay in the cache.
+    # NumPy is slow to broadcast a short row.
+    centre = np.tile(np.asarray(encoding.centre), (step, 1))
+    scaling = np.tile(1 / np.asarray(encoding.spread), (step, 1))
 
     def fill(table: _Table, matrix: Any, part: np.ndarray) -> None:
         for start in range(0, len(matrix), step):
-            block = part[start : start + step]
+            rows, block = matrix[start : start + step], part[start : start + step]
             with np.errstate(all="ignore"):
-                np.subtract(matrix[start : start + step], centre, out=block, casting="unsafe")
-                block *= scaling
+                np.subtract(rows, centre[: len(rows)], out=block, casting="unsafe")
+                block *= scaling[: len(rows)]
             if not np.isfinite(block).all():
                 _check_finite(table)
                 raise ValueError(f"{table.name} has values too large for {out.dtype}. Rescale it.")
 
-    with ThreadPoolExecutor() as pool:  # A core for each table.
-        list(pool.map(fill, tables, map(np.asarray, matrices), np.split(out, [len(matrices[0])])))
+    with ThreadPoolExecutor() as pool:  # A core for each table, if that repays starting a thread.
+        each: Any = pool.map if out.size > 2**20 else map
+        list(each(fill, tables, map(np.asarray, matrices), np.split(out, [len(matrices[0])])))
     return jax.device_put(out), 0
 
 
