@@ -9,6 +9,7 @@ from numpyro.distributions import Distribution
 
 from jaxbound.core import UNIT, Status, as_floats, poison
 from jaxbound.distributions import Mixture
+from jaxbound.distributions.boxes import unbox
 from jaxbound.divergences import Estimate, tv
 from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
@@ -60,19 +61,20 @@ def expected_convergence(
         num_samples: The budget of points.
     """
     question = ask(best, Tasks.from_mixture(predictor), None, None, key, num_samples)
-    value, stderr, status = _mean_error(question)
+    found = _mean_error(question)
     raise_if_invalid(
-        status, {"best": question.boxes["predictor"], "predictor": question.boxes["source"]}
+        found.status, {"best": question.boxes["predictor"], "predictor": question.boxes["source"]}
     )
-    method = "qmc" if predictor.event_shape else "quadrature"
-    return Estimate(value, stderr, status, "expected_convergence", method)
+    return found
 
 
 @jax.jit
-def _mean_error(question: Question) -> tuple[jax.Array, ...]:
-    found = measure(question, ("errors",))
+def _mean_error(question: Question) -> Estimate:
+    found = measure(question, only_errors=True)
     value, stderr = ((found.weights * terms.errors).sum() for terms in (found.terms, found.stderr))
-    return value, stderr, found.status
+    method = "qmc" if unbox(question.boxes["source"]).event_shape else "quadrature"
+    method = "exact" if found.terms.bias is None else method
+    return Estimate(value, stderr, found.status, "expected_convergence", method)
 
 
 def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decomposition:

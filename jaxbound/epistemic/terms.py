@@ -21,7 +21,9 @@ from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
 from jaxbound.divergences.api import options_for
-from jaxbound.divergences.methods import Options
+from jaxbound.divergences.closed_forms import closed_form
+from jaxbound.divergences.integrands import TV
+from jaxbound.divergences.methods import Options, estimate
 from jaxbound.epistemic import cells
 from jaxbound.epistemic.binning import on_bins, shared_edges
 from jaxbound.epistemic.tasks import Tasks, require_tasks
@@ -104,10 +106,16 @@ def ask(
     return Question(boxes, edges, optional_key(key), options, coded)
 
 
-@functools.partial(jax.jit, static_argnames="by_task")
-def measure(question: Question, by_task: tuple[str, ...] = tuple(_ORIGINS)) -> Answer:
-    """Every term. Each of `by_task` is half of the work, and one that is left out is None."""
-    return in_float64(functools.partial(_measure, by_task=by_task), question)
+@functools.partial(jax.jit, static_argnames=("by_task", "only_errors"))
+def measure(
+    question: Question, by_task: tuple[str, ...] = tuple(_ORIGINS), only_errors: bool = False
+) -> Answer:
+    """Every term. Each of `by_task` is half of the work, and one that is left out is None.
+
+    With `only_errors`, so is every other term if the errors have a closed form.
+    """
+    by_task = ("errors",) if only_errors else by_task
+    return in_float64(lambda question: _measure(question, by_task, only_errors), question)
 
 
 def repeat(function: Callable[[Any], Any], rows: Any, like: Question) -> Any:
@@ -125,7 +133,7 @@ def repeat(function: Callable[[Any], Any], rows: Any, like: Question) -> Any:
     return map_members(function, [Batch(rows, jax.tree.leaves(rows)[0].shape[:1])], group=group)
 
 
-def _measure(question: Question, by_task: tuple[str, ...]) -> Answer:
+def _measure(question: Question, by_task: tuple[str, ...], only_errors: bool) -> Answer:
     boxes, edges, key, options = question.boxes, question.edges, question.key, question.options
     last = "target" if "target" in boxes else "source"
     names: list[str] = [name for name in ("predictor", "best", "source", "target") if name in boxes]
@@ -162,7 +170,8 @@ def _measure(question: Question, by_task: tuple[str, ...]) -> Answer:
     def index(name: str) -> int:
         return names.index(name if name in names else "source")
 
-    pairs = [(index(a), index(b)) for a, b in _PAIRS]
+    exact = only_errors and _has_formula(batches["predictor"].law, batches[last].law)
+    pairs = [] if exact else [(index(a), index(b)) for a, b in _PAIRS]
     origins = [_ORIGINS[name] for name in by_task]
     points, sampled = math.prod(shape), shared.is_sampled([b.law for b in batches.values()])
     if sampled:  # Covariate points share the budget, since their errors average out.
@@ -172,11 +181,15 @@ def _measure(question: Question, by_task: tuple[str, ...]) -> Answer:
     def at_point(*args: Any) -> Any:
         *laws, key = args
         valid = jnp.stack([law.valid() for law in laws]).all()
+        if exact:
+            each = jax.vmap(lambda task: estimate(TV, [laws[0], task], None, options))
+            found = each(laws[-1].stacks[0])
+            return shared.Distances(found.value, found.stderr, jnp.array(True)), valid
         return shared.distances(laws[:-1], laws[-1], pairs, origins, key, options), valid
 
     keys = key if key is None or shape == () else jax.random.split(key, shape)
     size = sum(leaf.size for batch in batches.values() for leaf in jax.tree.leaves(batch.law))
-    work = (options.budget if sampled else 1 if edges is not None else 1024) or 1
+    work = (options.budget if sampled else 1 if exact or edges is not None else 1024) or 1
     found = map_members(
         at_point, list(batches.values()), keys, group=2**22 * points // (size * work)
     )
@@ -195,10 +208,17 @@ def _measure(question: Question, by_task: tuple[str, ...]) -> Answer:
         rows = flat[len(pairs) :].reshape(len(by_task), -1)
         rows = rows[:, mixture.positions] if len(batches[last].law.stacks) > 1 else rows
         found: Any = dict.fromkeys(_ORIGINS) | dict(zip(by_task, rows, strict=True))
-        return Terms(*flat[: len(pairs)], **found)
+        between: Any = [None] * len(_PAIRS) if exact else flat[: len(pairs)]
+        return Terms(*between, **found)
 
     predictor = batches["predictor"].law
     tabular = isinstance(predictor, Table) and isinstance(simplify(batches[last]).law, Table)
     least = predictor.probs.min() if tabular else None
     stderr = as_terms(jax.lax.stop_gradient(errors))
     return Answer(as_terms(values), stderr, mixture.weights, least, status)
+
+
+def _has_formula(predictor: Any, tasks: Any) -> bool:
+    """Whether a density's TV to each task has a closed form."""
+    laws = [predictor, *tasks.stacks]
+    return len(laws) == 2 and not predictor.traits.integers and bool(closed_form(TV, laws))

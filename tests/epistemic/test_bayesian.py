@@ -174,6 +174,21 @@ def test_one_target_task_is_tested_only_as_a_population():
         np.testing.assert_allclose(curve.error, [0.4, 0.5, 0.6], rtol=1e-6)
 
 
+def test_expected_convergence_of_normals_is_exact():
+    loc, weights = np.array([[0.5, 1.0], [-1.0, 2.0], [0.1, 3.0]]), np.array([0.2, 0.3, 0.5])
+
+    def convergence(centre):
+        predictor = jb.Mixture(dist.Normal(loc, 2.0), weights)
+        found = jb.expected_convergence(predictor, dist.Normal(centre, 2.0))
+        return found.value, found
+
+    slope, found = jax.jit(jax.grad(convergence, has_aux=True))(0.0)
+    assert found.method == "exact" and found.stderr == 0
+    distances, slopes = 2 * stats.norm.cdf(abs(loc) / 4) - 1, stats.norm.pdf(loc / 4) / 2
+    assert found.value == pytest.approx(weights @ distances.mean(1), rel=1e-6)
+    assert slope == pytest.approx(-weights @ (np.sign(loc) * slopes).mean(1), rel=1e-5)
+
+
 def test_everything_lowers_for_a_gpu():
     def everything(probs, loc, key):
         tasks, p = finite.tasks(probs), finite.categorical(probs[0])
