@@ -7,17 +7,22 @@ that much of the remaining noise cancels. Reflections leave a standard normal as
 is biased.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import erf
 
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.draws import normal
 from jaxbound.distributions.finite import pick
 from jaxbound.distributions.forms import elliptical
+from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import Law
+from jaxbound.divergences.ordering import rough_order
+
+Components = tuple[jax.Array, jax.Array, jax.Array]  # Weights, locations and scale factors.
 
 
 class Aligned(NamedTuple):
@@ -43,26 +48,59 @@ class Aligned(NamedTuple):
 def draw_pair(pair: Sequence[Aligned], uniforms: jax.Array) -> jax.Array:
     """Each law's points in turn, from rows of d uniforms, after one more if there is a choice."""
     dims = pair[0].loc.shape[1]
-    choice, z = uniforms[:, 0], normal(uniforms[:, -dims:]).astype(jnp.float32)
+    # XLA vectorises the quantiles only in a loop of their own, over one flat array.
+    z = settled(normal(uniforms.ravel()).astype(jnp.float32)).reshape(uniforms.shape)
+    choice, z = uniforms[:, 0], z[:, -dims:]
     mirrored = jnp.where(jnp.arange(dims) == 0, -z, z)
     return jnp.concatenate([pair[0].place(choice, z), pair[1].place(1 - choice, mirrored)])
 
 
 def align(laws: Sequence[Law]) -> list[Aligned] | None:
     """The two laws in aligned form, or None unless both are made of normals."""
-    first, second = (_components(law) for law in jax.lax.stop_gradient([laws[0], laws[-1]]))
-    if len(laws) != 2 or first is None or second is None:
+    if (pair := _pair(jax.lax.stop_gradient(list(laws)))) is None:
         return None
-    (mean, covariance), (other_mean, other) = _moments(*first), _moments(*second)
+    direction, _ = _plane(pair)
+    return [_facing(direction, *components) for components in pair]
+
+
+def half_space(laws: Sequence[Law]) -> tuple[Callable[[jax.Array], jax.Array], jax.Array] | None:
+    """The side s(x) = ±1 of a fixed plane between two laws made of normals, and ½∫ (p - q) s."""
+    if (pair := _pair(laws)) is None:
+        return None
+    direction, middle = _plane(jax.lax.stop_gradient(pair))
+
+    def side(x: jax.Array) -> jax.Array:
+        return jnp.sign((x.reshape(len(x), -1) - middle) @ direction)
+
+    def mean_side(weights: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:
+        variance = (_slope(direction, factor) ** 2).sum(1)
+        return weights @ erf((loc - middle) @ direction / jnp.sqrt(2 * variance + 1e-200))
+
+    return side, (mean_side(*pair[0]) - mean_side(*pair[1])) / 2
+
+
+def _pair(laws: Sequence[Law]) -> list[Components] | None:
+    first, second = _components(laws[0]), _components(laws[-1])
+    return None if len(laws) != 2 or first is None or second is None else [first, second]
+
+
+def _plane(pair: Sequence[Components]) -> tuple[jax.Array, jax.Array]:
+    """Fisher's discriminant: a normal that points to the first law, and a point on the plane."""
+    (mean, covariance), (other_mean, other) = (_moments(*components) for components in pair)
     if covariance.ndim == other.ndim == 1:
         direction = (mean - other_mean) / (covariance + other)
     else:
         total = sum(c if c.ndim == 2 else jnp.diag(c) for c in (covariance, other))
         direction = jnp.linalg.solve(total, mean - other_mean)
-    return [_facing(direction, *first), _facing(direction, *second)]
+    return jnp.where(jnp.isfinite(direction), direction, 0), (mean + other_mean) / 2
 
 
-def _components(law: Law) -> tuple[jax.Array, jax.Array, jax.Array] | None:
+def _slope(direction: jax.Array, factor: jax.Array) -> jax.Array:
+    """The gradient of direction · x in each component's standard normals."""
+    return factor * direction if factor.ndim == 2 else direction @ factor
+
+
+def _components(law: Law) -> Components | None:
     weights = law.weights if isinstance(law, Blend) else jnp.ones(1)
     leaf = law.stacks[0] if isinstance(law, Blend) and len(law.stacks) == 1 else law
     found = elliptical(leaf, len(weights))
@@ -80,9 +118,9 @@ def _moments(weights: jax.Array, loc: jax.Array, factor: jax.Array) -> tuple[jax
 
 def _facing(direction: jax.Array, weights: jax.Array, loc: jax.Array, factor: jax.Array) -> Aligned:
     if len(weights) > 1:
-        order = jnp.argsort(loc @ direction)
+        order = rough_order(loc @ direction)
         weights, loc, factor = weights[order], loc[order], factor[order]
-    slope = factor * direction if factor.ndim == 2 else direction @ factor
+    slope = _slope(direction, factor)
     slope /= jnp.linalg.norm(slope, axis=1, keepdims=True)
     # Reflecting in this plane takes the first axis to the slope. With no slope, nothing changes.
     mirror = slope.at[:, 0].add(-1)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbound.divergences.ordering import rough_order
 from jaxbound.divergences.problem import Problem
 
 # Where a cell is first cut, in t, counted from one local width away from the anchor. Tails are
@@ -66,7 +67,8 @@ def anchors(problem: Problem) -> tuple[jax.Array, jax.Array]:
 
 def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: int) -> Cells:
     """Cells that tile the line between the least and the greatest point of any law."""
-    places, widths = _sorted(places, widths)
+    order = rough_order(places)  # The bits that it ignores are finer than any cell.
+    places, widths = places[order], widths[order]
     present = places < jnp.inf
     pole = (widths == jnp.inf) & present & problem.has_poles
     places = jnp.where(present, places, jnp.where(present, places, -jnp.inf).max())
@@ -101,21 +103,6 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     columns = (places[:, None], scale * np.array([-1, 1]), pole[:, None], base, reach, skipped)
     flat = [jnp.broadcast_to(column, reach.shape).ravel() for column in columns]
     return Cells._make([*flat, jnp.cumsum(counts.ravel(), dtype=jnp.int32), jnp.asarray(ladder)])
-
-
-def _sorted(places: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Both arrays in order of place.
-
-    XLA sorts one integer array far faster than it sorts pairs. So a short list carries its index
-    in the last ten bits of each place, which are finer than any cell.
-    """
-    if len(places) > 1024:
-        order = jnp.argsort(places)
-    else:
-        bits = jax.lax.bitcast_convert_type(places, jnp.int64)
-        ranks = jnp.where(bits < 0, bits ^ (2**63 - 1), bits)
-        order = jax.lax.sort(ranks & ~1023 | jnp.arange(len(places)), is_stable=False) & 1023
-    return places[order], widths[order]
 
 
 def _local_widths(places: jax.Array, widths: jax.Array) -> jax.Array:

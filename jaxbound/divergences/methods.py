@@ -13,6 +13,7 @@ from jaxbound.core.staging import flatten
 from jaxbound.distributions.law import Law, take
 from jaxbound.distributions.wrappers import Image, Product
 from jaxbound.divergences import deterministic, sampling
+from jaxbound.divergences.aligned import half_space
 from jaxbound.divergences.closed_forms import closed_form
 from jaxbound.divergences.integrands import SQUARED_HELLINGER, TV, Integrand
 from jaxbound.divergences.problem import Problem
@@ -111,12 +112,28 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
             found = sums.values[0], sums.masses, sums.errors[0], converged
             return _finish(integrand, laws, "exact" if way == "sum" else way, *found)
     key = need_key(key, f"estimate {integrand.name} by sampling")
-    exact_hellinger = closed_form(SQUARED_HELLINGER, laws) if way == "qmc" else None
-    known = None
-    if integrand is TV and exact_hellinger and not deterministic.is_discrete(laws):
-        known = estimate(SQUARED_HELLINGER, laws, None, options._replace(method="auto")).value
-    found = sampling.average(integrand, laws, key, options.budget, way == "qmc", known)
+    control = _control(laws, options) if integrand is TV and way == "qmc" else None
+    found = sampling.average(integrand, laws, key, options.budget, way == "qmc", control)
     return _finish(integrand, laws, way, *found)
+
+
+def _control(laws: list[Law], options: Options) -> sampling.Control | None:
+    """A control variate for TV, where one has a closed form.
+
+    Hellinger's integrand removes over half of the variance. For mixtures of normals, ½(p - q) with
+    the sign of a half-space leaves only the points at which the plane mistakes the greater density.
+    """
+    if closed_form(SQUARED_HELLINGER, laws) and not deterministic.is_discrete(laws):
+        known = estimate(SQUARED_HELLINGER, laws, None, options._replace(method="auto")).value
+        return sampling.Control(
+            lambda at: SQUARED_HELLINGER.pointwise(at.logs, at.log_weight), known
+        )
+    if plane := half_space(laws):
+        side, known = plane
+        return sampling.Control(
+            lambda at: TV.pointwise(at.logs, at.log_weight) * side(at.x), known, guess=True
+        )
+    return None
 
 
 def strip(laws: list[Law], shared: int = 0) -> list[Any]:

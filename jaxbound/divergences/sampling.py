@@ -5,6 +5,7 @@ points and m are held fixed under differentiation, so gradients flow through log
 That is unbiased for discrete variables and mixture weights; `motion` adds the moving ends.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +17,9 @@ from scipy.special import stdtrit
 
 from jaxbound.core.gradients import graft, refuse_gradient
 from jaxbound.distributions.blend import Blend
-from jaxbound.distributions.kernels import log_add
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row
 from jaxbound.divergences.aligned import align, draw_pair
-from jaxbound.divergences.integrands import KL, SQUARED_HELLINGER, Integrand
+from jaxbound.divergences.integrands import KL, Integrand
 from jaxbound.divergences.motion import Motion, carry, motion_of
 from jaxbound.divergences.sobol import uniforms
 
@@ -35,6 +35,18 @@ class Points(NamedTuple):
     log_weight: jax.Array
     log_slope: jax.Array  # The part of `log_weight` that comes from moving ends.
     lost: jax.Array  # Draws that rounding has spoilt.
+
+
+class Control(NamedTuple):
+    """A control variate: an integrand that follows TV's closely, and its exact integral.
+
+    `guess` says that it is TV's own, with the sign of p - q guessed. Its slope is then at most one,
+    and a point at which the guess is wrong counts up to twice.
+    """
+
+    pointwise: Callable[[Points], jax.Array]
+    integral: jax.Array
+    guess: bool = False
 
 
 class Design(NamedTuple):
@@ -79,7 +91,8 @@ class Design(NamedTuple):
         kind = kind_argument(laws, kinds)
         moved, log_slope = carry(motion, x, kind)
         densities = jnp.stack([law.log_density(moved, kind) for law in laws])
-        log_mean = log_add(jax.lax.stop_gradient(densities)) - math.log(len(laws))
+        log_total = functools.reduce(jnp.logaddexp, jax.lax.stop_gradient(densities))
+        log_mean = log_total - math.log(len(laws))
         usable = (log_mean > VANISHING / 2) & (log_mean < jnp.inf)
         log_weight = jnp.where(usable, log_slope - log_mean, 0)
         logs = jnp.where(usable, densities + log_weight, -jnp.inf)
@@ -148,13 +161,9 @@ def average(
     key: jax.Array,
     budget: int | None,
     quasi: bool,
-    known: jax.Array | None = None,
+    control: Control | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The integral, the mass found for each law, the standard error, and whether it converged.
-
-    `known` is the exact squared Hellinger distance, if there is one. Its integrand is so like TV's
-    that, as a control variate, it removes about three quarters of the variance.
-    """
+    """The integral, the mass found for each law, the standard error, and whether it converged."""
     design = Design.of(laws, budget or default_budget(laws, quasi), quasi)
     motion = motion_of(laws)
 
@@ -168,21 +177,22 @@ def average(
         evidence = [design.by_replicate(row) for row in (seen**2, seen**4, points.lost * 1.0)]
         evidence.append(design.by_replicate(seen, jnp.max))
         masses = design.by_replicate(jnp.exp(points.logs))
-        control = None
-        if known is not None:
-            other = SQUARED_HELLINGER.pointwise(points.logs, points.log_weight) - known
-            x, y = (row.reshape(2, -1).mean(0) for row in (other, terms))  # Points come in pairs.
-            control = [design.by_replicate(row) for row in (x, x * y, x * x)]
-        return design.by_replicate(terms), masses, jnp.stack(evidence, 1), control
+        controls = control and design.by_replicate(control.pointwise(points)) - control.integral
+        return design.by_replicate(terms), masses, jnp.stack(evidence, 1), controls
 
     points_key, probe_key = jax.random.split(key)
-    means, masses, evidence, control = design.repeat(replicates, points_key)
-    if control is not None:
-        means -= _slopes(*jax.lax.stop_gradient((means, *control))) * control[0]
+    means, masses, evidence, controls = design.repeat(replicates, points_key)
+    swing: Any = 1.0
+    if control and design.replicates >= 16:  # Fewer cannot fit a slope.
+        slopes = _slopes(*jax.lax.stop_gradient((means, controls)))
+        if control.guess:
+            slopes = jnp.clip(slopes, 0, 1)
+            swing += slopes.mean()
+        means -= slopes * controls
     value, total = means.mean(), design.replicates * design.length * len(laws)
     (second, fourth, lost), peak = evidence[:, :3].mean(0), evidence[:, 3].max()
     # Replicates that all miss a rare event agree. So the error is at least one point's worth.
-    stderr = jnp.hypot(design.stderr(means), peak / total) + lost * jnp.maximum(peak, 1)
+    stderr = jnp.hypot(design.stderr(means), swing * peak / total) + lost * jnp.maximum(peak, 1)
     converged = design.balanced(masses) & (lost < 1e-3)
     if integrand.high == math.inf:  # When a few points carry the spread, the tail is too heavy.
         converged &= ~(total * second**2 < 12 * fourth) | (stderr < 1e-3 * (jnp.abs(value) + 0.1))
@@ -191,11 +201,12 @@ def average(
     return value, masses.mean(0), stderr, converged
 
 
-def _slopes(y: jax.Array, x: jax.Array, xy: jax.Array, xx: jax.Array) -> jax.Array:
+def _slopes(y: jax.Array, x: jax.Array) -> jax.Array:
     """For each replicate, the slope of y on x in all the others, so that using it adds no bias."""
-    y, x, xy, xx = ((moment.sum() - moment) / (len(moment) - 1) for moment in (y, x, xy, xx))
+    moments = jnp.stack([y, x, x * y, x * x])
+    y, x, xy, xx = (moments.sum(1, keepdims=True) - moments) / (len(x) - 1)
     spread = xx - x**2
-    return jnp.where(spread > 1e-9 * xx, (xy - x * y) / spread, 0)
+    return jnp.where(spread > 1e-6 * xx + 1e-16, (xy - x * y) / spread, 0)
 
 
 def _on_an_end(laws: Sequence[Law], x: jax.Array, kinds: jax.Array) -> jax.Array:

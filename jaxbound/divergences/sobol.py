@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxbound.distributions.draws import as_uniforms, uniform
+from jaxbound.distributions.kernels import settled
 
 _MOST_DIMENSIONS = 21_201  # The length of the table of direction numbers.
 
@@ -15,7 +16,8 @@ def uniforms(key: jax.Array, replicates: int, count: int, dims: int, quasi: bool
     if not (quasi and 0 < dims <= _MOST_DIMENSIONS):
         return uniform(key, (replicates, count, dims))
     seeds = jax.random.bits(key, (2, replicates, 1, dims), np.uint32)
-    return as_uniforms(_reverse(_scramble(_reversed_sobol(count, dims), seeds[0], seeds[1])))
+    words = _reverse(_scramble(_reversed_sobol(count, dims), seeds[0], seeds[1]))
+    return settled(as_uniforms(words))
 
 
 @functools.lru_cache(maxsize=32)

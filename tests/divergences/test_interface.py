@@ -42,6 +42,36 @@ def test_sobol_points_beat_independent_ones():
     assert qmc < mc / 4
 
 
+def test_a_half_space_sharpens_tv_between_mixtures_and_adds_no_bias():
+    """The laws differ in one coordinate, where a grid gives the truth. The plane is wrong for a
+    spike, and for the tails of the wider law."""
+    scale, x = np.float32([[1, 0.8, 0.01], [1.1, 1.2, 1]]), np.linspace(-12, 12, 48_001)
+    at = np.float32([[[-0.5, 0, 5], [0.6, 1, 1.5]], [[0.5, 0.499, 0.001], [0.3, 0.3, 0.4]]])
+
+    def on_grid(at):
+        p, q = (stats.norm.pdf(x[:, None, None], at[0], scale) * at[1]).sum(2).T
+        return np.abs(p / at[1, 0].sum() - q / at[1, 1].sum()).sum() * (x[1] - x[0]) / 2
+
+    def law(loc, scale, weights):
+        factor = np.float32([[[s, 0], [2 * s, 1]] for s in scale])
+        parts = D.MultivariateNormal(jnp.stack([loc, 2 * loc], 1), scale_tril=factor)
+        return jb.Mixture(parts, weights)
+
+    def tv(key, at):
+        out = jb.tv(*map(law, at[0], scale, at[1]), key=key, num_samples=512)
+        return out.value, out.stderr
+
+    toward = np.float32([[[1, -1, 0], [0, 2, 1]], [[1, 0, 0], [0, 0, 1]]])
+    step = 1e-4 * np.float64(toward)
+    truth, slope = on_grid(at), (on_grid(at + step) - on_grid(at - step)) / 2e-4
+    each = jax.vmap(lambda key: jax.jvp(lambda at: tv(key, at), [at], [toward], has_aux=True))
+    values, slopes, errors = map(np.float64, jax.jit(each)(jax.random.split(KEY, 200)))
+    assert values.std() < 3e-3  # It is 4e-3 without the control.
+    assert np.mean(np.abs(values - truth) <= 2 * errors) >= 0.9
+    assert values.mean() == approx(truth, abs=4 * values.std() / 200**0.5)
+    assert slopes.mean() == approx(slope, abs=4 * slopes.std() / 200**0.5)
+
+
 def numbers(low, high):
     return st.lists(st.floats(low, high), min_size=3, max_size=3).map(np.float32)
 
