@@ -21,12 +21,13 @@ from jaxbound.divergences.problem import Problem
 # followed for e¹¹⁵ ≈ 1e50 widths.
 _LADDER = np.array([-14, -5, -1.8, 0, 0.62, 1.15, 1.65, 2.4, 4.5, 12, 40, 115])
 _SHORT_LADDER = np.array([0, 1, 2, 4.5, 115])  # For a budget of under 32 panels.
+FEWEST_PANELS = 8  # The short ladder on both sides of one bump.
 _CAP = -2e4  # A pole's first panel runs from here to t = 0, nearer than floats can resolve.
 _SPACING = 2.5  # Among many bumps, one anchor serves this many local widths.
 
 
-class Cells(NamedTuple):
-    """One entry for each side of each anchor. `ends` counts the first panels up to each cell."""
+class Cell(NamedTuple):
+    """One side of an anchor, or arrays of them."""
 
     anchor: jax.Array
     scale: jax.Array  # Negative on the left.
@@ -34,25 +35,36 @@ class Cells(NamedTuple):
     base: jax.Array  # The t of one local width.
     reach: jax.Array  # The greatest t.
     skipped: jax.Array  # The rungs of the ladder that lie below the cell.
+    size: jax.Array  # The count of its first panels.
+    end: jax.Array  # The same, with those of all earlier cells.
+
+    def is_tail(self, t: jax.Array) -> jax.Array:
+        """Whether `t` is as far out as any tail is followed."""
+        return t >= self.base + _LADDER[-1]
+
+
+class Cells(NamedTuple):
+    """A row for each `Cell`, in order, so that one gather finds all of its fields."""
+
+    table: jax.Array
     ends: jax.Array
     ladder: jax.Array
 
+    def at(self, index: jax.Array) -> Cell:
+        """The cells with these numbers."""
+        cell = Cell._make(jnp.unstack(self.table[index.astype(int)], axis=-1))
+        return cell._replace(pole=cell.pole > 0)
+
     def panels(self, index: jax.Array) -> jax.Array:
         """The first panels with these numbers, as rows of (cell, least t, greatest t)."""
-        cell = jnp.minimum((index[:, None] >= self.ends).sum(1, jnp.int32), len(self.ends) - 1)
-        rung = index - jnp.where(cell > 0, self.ends[cell - 1], 0) - self.pole[cell]
-
-        def cut(rung: jax.Array) -> jax.Array:
-            step = jnp.clip(self.skipped[cell] + rung - 1, 0, len(self.ladder) - 1)
-            inner = self.base[cell] + self.ladder[step]
-            return jnp.where(rung < 0, _CAP, jnp.where(rung == 0, 0, inner))
-
-        high = jnp.where(index == self.ends[cell] - 1, self.reach[cell], cut(rung + 1))
-        return jnp.stack([cell, cut(rung), high], 1)
-
-    def is_tail(self, cell: jax.Array, t: jax.Array) -> jax.Array:
-        """Whether `t` is as far out as any tail is followed."""
-        return t >= self.base[cell] + _LADDER[-1]
+        index = index[:, None]
+        number = (index >= self.ends[:-1]).sum(1, jnp.int32, keepdims=True)
+        cell = self.at(number)
+        after = index + np.arange(2)  # Each panel runs from its own cut to the next one's.
+        rung = after - (cell.end - cell.size) - cell.pole
+        step = jnp.clip(cell.skipped + rung - 1, 0, len(self.ladder) - 1).astype(int)
+        cuts = jnp.where(rung < 0, _CAP, jnp.where(rung == 0, 0, cell.base + self.ladder[step]))
+        return jnp.hstack([number, jnp.where(after == cell.end, cell.reach, cuts)])
 
 
 def anchors(problem: Problem) -> tuple[jax.Array, jax.Array]:
@@ -67,6 +79,8 @@ def anchors(problem: Problem) -> tuple[jax.Array, jax.Array]:
 
 def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: int) -> Cells:
     """Cells that tile the line between the least and the greatest point of any law."""
+    if most_panels == FEWEST_PANELS:
+        places, widths = _merged(places, widths)
     order = rough_order(places)  # The bits that it ignores are finer than any cell.
     places, widths = places[order], widths[order]
     present = places < jnp.inf
@@ -77,6 +91,10 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     if problem.has_poles:  # A pole's cells resolve the bumps beside it.
         before, after = _neighbours(places, pole)
         kept = pole | (kept & (jnp.minimum(places - before, after - places) > widths / 4))
+    elif len(places) > (count := most_panels // 2 + 1):  # The budget reaches no further anchor.
+        first = jax.lax.sort(jnp.where(kept, jnp.arange(len(kept)), len(kept)), is_stable=False)
+        kept, first = first[:count] < len(kept), jnp.minimum(first[:count], len(kept) - 1)
+        places, widths, pole = places[first], widths[first], pole[first]
 
     before, after = _neighbours(places, kept)
     low, high = problem.hull()
@@ -99,16 +117,25 @@ def cells(problem: Problem, places: jax.Array, widths: jax.Array, most_panels: i
     rungs = base[..., None] + ladder
     skipped = (rungs <= 0).sum(-1)
     cuts = ((rungs > 0) & (rungs < reach[..., None] - 0.4)).sum(-1)
-    counts = jnp.where(alive, 1 + cuts + pole[:, None], 0)
-    columns = (places[:, None], scale * np.array([-1, 1]), pole[:, None], base, reach, skipped)
-    flat = [jnp.broadcast_to(column, reach.shape).ravel() for column in columns]
-    return Cells._make([*flat, jnp.cumsum(counts.ravel(), dtype=jnp.int32), jnp.asarray(ladder)])
+    sizes = jnp.where(alive, 1 + cuts + pole[:, None], 0)
+    ends = jnp.cumsum(sizes.ravel(), dtype=jnp.int32)
+    columns = places[:, None], scale * np.array([-1, 1]), pole[:, None], base, reach, skipped, sizes
+    table = jnp.stack(jnp.broadcast_arrays(*columns, ends.reshape(-1, 2)), -1)
+    return Cells(jax.lax.collapse(table, 0, 2), ends, jnp.asarray(ladder))
+
+
+def _merged(places: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One bump with the mean and the spread of all those that could be placed."""
+    gaps = places - (origin := jnp.where(places[:1] < jnp.inf, places[:1], 0))
+    moments = jnp.stack([jnp.ones_like(gaps), gaps, gaps**2 + widths**2])
+    count, first, second = jnp.where(places < jnp.inf, moments, 0).sum(1)
+    return origin + first / count, jnp.sqrt(second / count - (first / count) ** 2)[None]
 
 
 def _local_widths(places: jax.Array, widths: jax.Array) -> jax.Array:
     """minⱼ (widthⱼ + |place - placeⱼ|): a narrow bump sets the scale for all that is near it."""
-    left = _shifted(jax.lax.cummin(widths - places), 1, jnp.inf) + places
-    right = _shifted(jax.lax.cummin(widths + places, reverse=True), -1, jnp.inf) - places
+    left, right = jax.lax.cummin(jnp.stack([widths - places, (widths + places)[::-1]]), 1)
+    left, right = _shifted(left, 1, jnp.inf) + places, _shifted(right[::-1], -1, jnp.inf) - places
     return jnp.minimum(widths, jnp.maximum(jnp.minimum(left, right), widths.min()))
 
 

@@ -16,7 +16,7 @@ from jaxbound.divergences import deterministic, sampling
 from jaxbound.divergences.aligned import half_space
 from jaxbound.divergences.closed_forms import closed_form
 from jaxbound.divergences.integrands import SQUARED_HELLINGER, TV, Integrand
-from jaxbound.divergences.problem import Problem
+from jaxbound.divergences.problem import Problem, log_densities
 
 METHODS = ("auto", "exact", "quadrature", "qmc", "mc")
 
@@ -159,7 +159,7 @@ def exact(integrand: Integrand, value: jax.Array) -> Estimate:
 def _problem(integrand: Integrand, laws: list[Law]) -> Problem:
     return Problem(
         params=laws,
-        log_densities=lambda laws, x, kind: jnp.stack([law.log_density(x, kind) for law in laws]),
+        log_densities=log_densities,
         terms=lambda laws, logs, log_weight, x: integrand.pointwise(logs, log_weight)[None],
         laws=laws,
         absolute=integrand.absolute,

@@ -41,7 +41,7 @@ def absolute_integral(values: jax.Array) -> jax.Array:
     On a segment where the sign changes, f is the parabola a + (b - a) t + c t (1 - t) with the
     interpolant's ends and mean. The root stays differentiable, which the Hessian needs.
     """
-    a, b, mean = jnp.split(values @ np.hstack([_AT_CUTS[:, :-1], _AT_CUTS[:, 1:], _MEANS]), 3, -1)
+    a, b, mean = (values @ matrix for matrix in (_AT_CUTS[:, :-1], _AT_CUTS[:, 1:], _MEANS))
     size = jax.lax.stop_gradient(jnp.abs(a) + jnp.abs(b))
     crosses = ((a > 0) != (b > 0)) & (size > 1e-100)
     side = jnp.where(a > 0, 1.0, -1.0)

@@ -5,8 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxbound.core.gradients import graft
+from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import Law
+
+
+def log_densities(laws: Sequence[Law], x: jax.Array, kind: Any) -> jax.Array:
+    """A row for each law. They are joined by selection: XLA vectorises no step before a stack."""
+    rows = [law.log_density(x, kind) for law in laws]
+    joined = settled(rows[0])[None]
+    for i, row in enumerate(rows[1:], 1):
+        joined = jnp.where(np.arange(len(rows))[:, None] == i, settled(row), joined)
+    return graft(joined, jnp.stack(rows))
 
 
 class Problem(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxbound.core.gradients import graft
 from jaxbound.core.staging import largest, sum_over
-from jaxbound.distributions.kernels import tuning
+from jaxbound.distributions.kernels import settled, tuning
 from jaxbound.distributions.law import CONTINUOUS, VANISHING
 from jaxbound.divergences import mesh, panels
 from jaxbound.divergences.motion import Motion, carry, motion_of
@@ -41,13 +41,14 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     places, widths = mesh.anchors(problem)
     most = min(256 + 24 * len(places), _MOST_PANELS)
     if budget is not None:
-        most = min(max(budget // 9, 32 if problem.has_poles else _CHUNK), 16 * _MOST_PANELS)
+        least = mesh.FEWEST_PANELS if budget <= 9 * mesh.FEWEST_PANELS else _CHUNK
+        most = min(max(budget // 9, 32 if problem.has_poles else least), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
     motion, zeros = motion_of(problem.laws, problem.breaks), problem.zeros()
     first = jnp.minimum(cells.ends[-1], most).astype(int)
     assess = functools.partial(_assess, tolerance, tolerance / jnp.maximum(100, 3 * first), cells)
     # Panels evaluated together. Many integrals mean fewer, so that they stay in the cache.
-    size = min(max(tuning().block // (64 * len(zeros.values)), 1), _CHUNK)
+    size = min(max(tuning().block // (64 * len(zeros.values)), 1), _CHUNK, most)
     if most == size:
         index = jnp.arange(size)
         parts = assess(problem, motion, cells.panels(jnp.minimum(index, first - 1)))[0]
@@ -136,23 +137,25 @@ def _evaluate(
     problem: Problem, motion: Motion | None, cells: mesh.Cells, rows: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The terms and the densities at each panel's nodes, times dx by the panel's coordinate."""
-    cell, low, high = rows[:, :1].astype(int), rows[:, 1:2], rows[:, 2:]
-    anchor, scale, pole = cells.anchor[cell], cells.scale[cell], cells.pole[cell]
+    (anchor, scale, pole, *_), low, high = cells.at(rows[:, :1]), rows[:, 1:2], rows[:, 2:]
+    pole &= problem.has_poles
     t = low * (1 - panels.NODES) / 2 + high * (1 + panels.NODES) / 2
     cap = pole & (high <= 0)
     x = anchor + scale * (jnp.exp(jnp.where(cap, _PROBES, t)) - ~pole)
     moved, log_slope = carry(motion, x.ravel(), CONTINUOUS)
     logs = problem.log_densities(problem.params, moved, CONTINUOUS) + log_slope
-    logs = logs.reshape(-1, *t.shape)
     log_weight = jnp.log(jnp.abs(scale) * (high - low) / 2) + t
     if problem.has_poles:
         # x has been rounded. Using the t that it really has keeps a singular density smooth.
         actual = jnp.log(jnp.where(pole, (x - anchor) / scale, 1))
         log_weight += jnp.where(pole & ~cap, actual - t, 0)
+        logs = logs.reshape(-1, *t.shape)
         logs = jnp.where(cap, _extrapolate(logs, jnp.where(cap, actual, _PROBES), t), logs)
-    flat = (logs + log_weight).reshape(len(logs), -1)
-    terms = problem.terms(problem.params, flat, log_weight.ravel() + log_slope, x.ravel())
-    return terms.reshape(-1, *t.shape), jnp.exp(flat).reshape(logs.shape)
+    # XLA does not vectorise a loop over nine nodes, so the exponentials run over all panels' nodes.
+    log_weight = settled(log_weight.ravel())
+    logs = logs.reshape(len(logs), -1) + log_weight
+    terms = problem.terms(problem.params, logs, log_weight + log_slope, x.ravel())
+    return terms.reshape(-1, *t.shape), jnp.exp(logs).reshape(-1, *t.shape)
 
 
 def _extrapolate(logs: jax.Array, probes: jax.Array, t: jax.Array) -> jax.Array:
@@ -189,8 +192,8 @@ def _beyond(
 
     The integral diverges if the term has outgrown the density there, and still does not decay.
     """
-    cell, low, high = rows[:, 0].astype(int), rows[:, 1], rows[:, 2]
-    tail, floor = cells.is_tail(cell, high), cells.pole[cell] & (low == 0)
+    cell, low, high = cells.at(rows[:, 0]), rows[:, 1], rows[:, 2]
+    tail, floor = cell.is_tail(high), cell.pole & (low == 0)
     last = jnp.abs(jnp.where(tail, terms[..., -1], terms[..., 0]))
     previous = jnp.abs(jnp.where(tail, terms[..., -2], terms[..., 1]))
     half = (high - low) / 2

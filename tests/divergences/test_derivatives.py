@@ -122,7 +122,8 @@ def test_grad_and_vmap_compose_in_either_order():
     assert jax.jit(jax.grad(lambda s: jax.vmap(tv)(s).sum()))(shifts) == approx(expected, abs=1e-4)
 
 
-def test_the_least_budget_fits_its_mesh_and_has_derivatives():
+@pytest.mark.parametrize(("budget", "error"), [(128, 1e-4), (64, 1e-3)])
+def test_the_least_budgets_fit_their_mesh_and_have_derivatives(budget, error):
     def tv(loc, budget):
         p, q = (jb.Mixture(D.Normal(a, 1.0)) for a in (loc, jnp.array([-1.0, 0.3, 2.0])))
         return jb.tv(p, q, num_samples=budget).value
@@ -131,9 +132,9 @@ def test_the_least_budget_fits_its_mesh_and_has_derivatives():
     gaps = x[:, None] - np.asarray(loc)
     p, q = stats.norm.pdf(gaps) / 3, stats.norm.pdf(x[:, None], [-1.0, 0.3, 2.0]).mean(1)
     side = np.sign(p.sum(1) - q) * (x[1] - x[0]) / 2
-    value, gradient = jax.value_and_grad(tv)(loc, 128)
-    np.testing.assert_allclose(value, side @ (p.sum(1) - q), atol=1e-4)
-    np.testing.assert_allclose(gradient, side @ (p * gaps), atol=1e-4)
+    value, gradient = jax.value_and_grad(tv)(loc, budget)
+    np.testing.assert_allclose(value, side @ (p.sum(1) - q), atol=error)
+    np.testing.assert_allclose(gradient, side @ (p * gaps), atol=error)
 
 
 def test_kl_has_its_one_sided_derivative_where_both_probabilities_are_zero():

@@ -155,7 +155,10 @@ def test_hundreds_of_spikes():
     loc, weights = np.arange(300, dtype="f") - 150, rng.dirichlet(np.ones(300), 2)
     p, q = (jb.Mixture(D.Normal(loc, scale), w) for w in weights)
     assert value(jb.tv(p, q)) == approx(np.abs(weights[0] - weights[1]).sum() / 2, abs=1e-5)
-    assert jb.tv(p, q, num_samples=512).status == jb.Status.NOT_CONVERGED
+    for budget in (64, 512):
+        short = jb.tv(p, q, num_samples=budget)
+        assert short.status == jb.Status.NOT_CONVERGED
+        assert short.value == approx(value(jb.tv(p, q)), abs=float(short.stderr))
 
 
 def test_counts_of_any_size():
