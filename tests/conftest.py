@@ -4,10 +4,14 @@ import gc
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve XLA's.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("MPLBACKEND", "agg")
 
 import jax
+import pytest
 from hypothesis import settings
+
+from jaxbound.distributions import kernels
 
 # The tests are mostly compilation, which takes half as long without LLVM's optimiser. XLA's own
 # passes still run. Set the variable to 0 to test the machine code that users get.
@@ -24,3 +28,17 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 # Property tests are seeded, and never fail on the time that a compilation takes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tune(monkeypatch, request):
+    """Takes either device's tuning, whatever the device. It is read while tracing."""
+
+    def tune(device, **changes):
+        if kernels.TUNINGS[device] is not kernels.tuning():
+            jax.clear_caches()
+            request.addfinalizer(jax.clear_caches)
+        chosen = kernels.TUNINGS[device]._replace(**changes)
+        monkeypatch.setattr(kernels, "TUNINGS", dict.fromkeys(kernels.TUNINGS, chosen))
+
+    return tune

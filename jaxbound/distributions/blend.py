@@ -1,5 +1,6 @@
 """A mixture as a law."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +12,11 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import graft, hold_if, safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import with_terms, within_range
-from jaxbound.distributions.kernels import (
-    Terms,
-    log_add,
-    log_mix,
-    map_blocks,
-    split_weights,
-    summed_blocks,
-)
+from jaxbound.distributions.forms import with_form, within_range
+from jaxbound.distributions.kernels import log_add, map_blocks, summed_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
+from jaxbound.distributions.mixing import Form, log_mix, split_weights
+from jaxbound.distributions.wrappers import Image
 
 
 @result
@@ -100,21 +96,26 @@ class Blend(Law):
 
     def _mix(self, stack: Law, weights: jax.Array, x: jax.Array, kind: Any) -> jax.Array:
         """log Σₖ wₖ pₖ(x) over one stack."""
+        if isinstance(stack, Image) and not jax.tree.leaves(stack.bijection):
+            # A bijection with no parameters is shared, so it can come after the mixing.
+            base = Blend.of([stack.base], [len(weights)], weights, self.dtype)
+            image = dataclasses.replace(stack, base=base)
+            return image.log_density(x, kind) + jnp.log(weights.sum())
         near, a, b = within_range(stack, weights, x, self.dtype)
         rows = (near, None if isinstance(kind, int) else kind), a, b
         offsets, presence = split_weights(weights)
 
-        def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-            def block(numbers: Any, rows: Any) -> jax.Array:
-                (params, presence), (points, a, b) = numbers, rows
-                out = log_mix(terms(params, points), presence, self.dtype)
-                return out if a is None else a + b * out
+        def block(numbers: tuple[Form, jax.Array], rows: Any) -> jax.Array:
+            points, a, b = rows
+            out = log_mix(*numbers, points, self.dtype)
+            return out if a is None else a + b * out
 
+        def use(form: Form) -> jax.Array:
             if self.summed:
-                return summed_blocks(block, cost, (params, presence), rows)
-            return map_blocks(functools.partial(block, (params, presence)), rows, cost)
+                return summed_blocks(block, form.cost, (form, presence), rows)
+            return map_blocks(functools.partial(block, (form, presence)), rows, form.cost)
 
-        return with_terms(stack, offsets, kind, self.dtype, use)
+        return with_form(stack, offsets, kind, self.dtype, use)
 
     def reduce_components(
         self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any
@@ -124,11 +125,11 @@ class Blend(Law):
         `log_densities((x, kinds))` is components × points, and one point takes `cost` entries.
         """
 
-        def rows(stack: Law, size: int) -> jax.Array:
-            def use(terms: Terms, cost: int, params: Any) -> jax.Array:
-                return reduce(lambda points: terms(params, points), cost)
+        def use(form: Form) -> jax.Array:
+            return reduce(form.log_densities, form.cost)
 
-            return with_terms(stack, jnp.zeros(size), kind, self.dtype, use)
+        def rows(stack: Law, size: int) -> jax.Array:
+            return with_form(stack, jnp.zeros(size), kind, self.dtype, use)
 
         return jnp.concatenate(list(map(rows, self.stacks, self.sizes)))
 

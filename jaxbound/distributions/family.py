@@ -22,7 +22,7 @@ from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits,
 _SMOOTH = ("Normal", "StudentT", "Cauchy", "MultivariateNormal", "MultivariateStudentT")
 # The same at every finite point of a support that holds zero.
 _TAME = ("Laplace", "AsymmetricLaplace", "Logistic", "Exponential", "HalfNormal", "HalfCauchy")
-_CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
+CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 _MOST_ENTRIES = 2**20  # In the table that lists a multinomial support.
 
 
@@ -196,7 +196,7 @@ def _corner(d: Any) -> tuple[Any, Any] | None:
         "AsymmetricLaplace",
         "AsymmetricLaplaceQuantile",
     )
-    return (1.0 * core.loc, _CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
+    return (1.0 * core.loc, CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
 
 
 def _bump(d: Any) -> tuple[Any, Any] | None:

@@ -1,14 +1,15 @@
-"""Fast forms for the log densities of a stack of normal or Student-t components.
+"""The fastest accurate form for the log densities of a stack of components.
 
-Both depend on a point through M = |A(x - μ)|². Expanding that square turns K × N values of M into
-one matrix product, but the expansion cancels when components lie far from their centre relative to
-their width. So each call measures that distance, and takes the fastest form that is still accurate.
+Normal and Student-t components depend on a point through M = |A(x - μ)|². Expanding that square
+turns K × N values of M into one matrix product, but the expansion cancels when components lie far
+from their centre relative to their width. So each call measures that distance, and then chooses.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,16 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
+from jaxbound.core import result, static
+from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.draws import builtin_name
-from jaxbound.distributions.family import Family
-from jaxbound.distributions.kernels import Terms, settled, tuning
-from jaxbound.distributions.law import CONTINUOUS, Law
+from jaxbound.distributions.exponential import exponential_form
+from jaxbound.distributions.family import CORNER, Family
+from jaxbound.distributions.kernels import settled, tuning
+from jaxbound.distributions.law import Law
+from jaxbound.distributions.mixing import Form
 from jaxbound.distributions.wrappers import Product
 
 # The expansion loses about 8 roundings of the squared distance, in widths, from the centre.
@@ -31,38 +36,60 @@ _REACH = {("float32", "float32"): 512, ("float32", "float64"): 1e11, ("float64",
 _FEW = 16  # Below this many components, a matrix product saves nothing.
 
 
-class _Shape(NamedTuple):
-    """K components in d dimensions. The log density is `peak` - M/2, or - `power` log(1 + M)."""
+def _laplace(z: jax.Array) -> jax.Array:
+    return jnp.sqrt(z * z + CORNER**2) + math.log(2)
+
+
+def _logistic(z: jax.Array) -> jax.Array:
+    distance = jnp.where(z < 0, -z, z)  # Either sign gives the same function, and its derivatives.
+    return distance + 2 * jnp.log(1 + jnp.exp(-distance))
+
+
+# How the log density of a scalar family with straight tails falls, in z = (x - μ) / σ.
+_FALLS = {"Laplace": _laplace, "Logistic": _logistic}
+
+
+@result
+class _Shape:
+    """K components in d dimensions.
+
+    The log density is `peak` less one of M/2, `power` log(1 + M), or `fall(z)`.
+    """
 
     loc: jax.Array  # K × d
     whiten: jax.Array  # K × d for a diagonal A, or K × d × d
     peak: jax.Array  # K
     power: jax.Array | None  # K, or K × d for a Student-t in each coordinate
+    fall: Callable[[jax.Array], jax.Array] | None = static(default=None)
 
 
-def with_terms(
-    stack: Law, offsets: jax.Array, kind: Any, dtype: str, use: Callable[[Terms, int, Any], Any]
+def with_form(
+    stack: Law, offsets: jax.Array, kind: Any, dtype: str, use: Callable[[Form], Any]
 ) -> Any:
-    """Calls `use(terms, cost, params)` with the fastest accurate form for a stack of components.
+    """Calls `use` with a form for the components' log densities plus `offsets`.
 
-    `terms(params, (x, kinds))` gives their log densities plus `offsets`, and `cost` is the entries
-    that one point takes. `kinds` is None where `kind` is one integer. `dtype` is the precision
-    needed.
+    Its points are `(x, kinds)`, and `kinds` is None where `kind` is one integer. `dtype` is the
+    precision needed.
     """
-    size, dims = len(offsets), math.prod(stack.traits.event_shape)
-    shape = _shape_of(stack, size) if isinstance(kind, int) and kind == CONTINUOUS else None
-    if shape is None:
+    size, dims, leaf = len(offsets), math.prod(stack.traits.event_shape), _leaf(stack)
+    plain = isinstance(kind, int) and stack.traits.kinds == {kind}
+    if plain and isinstance(leaf, Family) and (form := exponential_form(leaf, offsets)):
+        return use(form)
+    if not plain or (shape := _shape_of(stack, size, dtype)) is None:
 
         def general(params: Any, points: Any) -> jax.Array:
             (stack, offsets), (x, kinds) = params, points
             logs = jax.vmap(lambda law: law.log_density(x, kind if kinds is None else kinds))(stack)
             return logs + offsets[:, None]
 
-        return use(general, 2 * size * dims, (stack, offsets))
-    shape = shape._replace(peak=shape.peak + offsets)
+        return use(Form((stack, offsets), None, general, 2 * size * dims))
+    shape = dataclasses.replace(shape, peak=shape.peak + offsets)
 
     def by_differences(shape: _Shape) -> Any:
-        return use(functools.partial(_differences, dtype), size * dims, cast(shape, dtype))
+        shape = cast(shape, dtype)
+        fixed = dataclasses.replace(shape, peak=jax.lax.stop_gradient(shape.peak))
+        levels = graft(jnp.zeros_like(shape.peak), shape.peak)
+        return use(Form(fixed, levels, _differences, size * dims, cheap=dims == 1))
 
     if dims == 1 or size < _FEW or (shape.power is not None and shape.power.ndim == 2):
         return by_differences(shape)
@@ -72,7 +99,7 @@ def with_terms(
     def by_product(inner: str, shape: _Shape) -> Any:
         params = _expand(shape, centre)
         terms = functools.partial(_product, inner, dtype, shape.whiten.ndim == 3)
-        return use(terms, size + params[0].shape[1], (centre, *params))
+        return use(Form((centre, *params), None, terms, size + params[0].shape[1]))
 
     inners = ["float64"] if tuning().wide_products or dtype == "float64" else []
     if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
@@ -88,16 +115,16 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     Quadrature goes much further out. By then the mixture's log density is its leading term alone,
     which is a + b × its value at the nearer point.
     """
-    shape = _shape_of(stack, len(weights)) if x.ndim == 1 and dtype == "float32" else None
+    shape = _shape_of(stack, len(weights), dtype) if x.ndim == 1 and dtype == "float32" else None
     if shape is None:
         return x, None, None
-    loc, whiten, _, power = jax.lax.stop_gradient(shape)
+    loc, whiten, power = jax.lax.stop_gradient((shape.loc, shape.whiten, shape.power))
     # However narrow one component is, the widest must have reached its tail.
     reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
-        return near, jnp.zeros_like(x), ratio**2
+        return near, jnp.zeros_like(x), ratio if shape.fall else ratio**2
     heaviest = shape.power[jnp.argmin(jnp.where(weights > 0, power, jnp.inf))]  # type: ignore[arg-type]
     return near, -2 * heaviest * jnp.log(ratio), jnp.ones_like(x)
 
@@ -107,10 +134,7 @@ def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array |
 
     A factor is K × d where it is diagonal, and otherwise K × d × d. Other families give None.
     """
-    leaf = stack
-    while isinstance(leaf, Product):
-        leaf = leaf.factors
-    if not isinstance(leaf, Family):
+    if not isinstance(leaf := _leaf(stack), Family):
         return None
     d, name = leaf.dist, builtin_name(leaf.dist)
     if name in ("Normal", "StudentT"):
@@ -124,7 +148,15 @@ def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array |
     return loc.astype(float), factor.astype(float), df
 
 
-def _shape_of(stack: Law, size: int) -> _Shape | None:
+def _leaf(stack: Law) -> Law:
+    return _leaf(stack.factors) if isinstance(stack, Product) else stack
+
+
+def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
+    d = stack.dist if isinstance(stack, Family) else None
+    if d is not None and dtype == "float32" and (fall := _FALLS.get(builtin_name(d))):
+        loc, scale = (jnp.reshape(a, (size, 1)).astype(float) for a in (d.loc, d.scale))
+        return _Shape(loc, 1 / scale, -jnp.log(scale[:, 0]), None, fall)
     if (found := elliptical(stack, size)) is None:
         return None
     loc, factor, df = found
@@ -143,14 +175,16 @@ def _shape_of(stack: Law, size: int) -> _Shape | None:
     return _Shape(loc, whiten, peak.sum(1), power[:, 0] if power.shape[1] == 1 else power)
 
 
-def _differences(dtype: str, shape: _Shape, points: Any) -> jax.Array:
-    wide = points[0].reshape(len(points[0]), -1)
+def _differences(shape: _Shape, points: Any) -> jax.Array:
+    wide, dtype = points[0].reshape(len(points[0]), -1), shape.loc.dtype
     x = wide.astype(dtype)
     if x.shape[1] == 1:
         # Quadrature needs the digits that rounding a node takes away.
         info = jnp.finfo(dtype)
         rest = jax.lax.stop_gradient(wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant))
         x, rest = settled(x[:, 0]), settled(rest[:, 0].astype(dtype))
+        if shape.fall:
+            return shape.peak[:, None] - shape.fall((x - shape.loc + rest) * shape.whiten)
         square = _square(shape.loc, shape.whiten.reshape(-1, 1), x, rest)
         return _from_square(square, shape.peak, shape.power)
     gap = x.T - shape.loc[:, :, None]

@@ -1,4 +1,4 @@
-"""The hot loop: log Σₖ wₖ exp(lₖ(x)) for N points and K components, without holding N × K."""
+"""Work on N points and K components in blocks that suit the device, without holding N × K."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core.gradients import graft, moving, partial_grad, safe_log, slope_along
-from jaxbound.core.jaxlib_faults import unfused
-from jaxbound.distributions.law import VANISHING
-
-# (parameters, a block of points) -> each component's weighted log density at each point, K × block.
-Terms = Callable[[Any, Any], jax.Array]
+from jaxbound.core.gradients import moving, partial_grad, safe_log, slope_along
 
 
 class Tuning(NamedTuple):
@@ -20,11 +15,14 @@ class Tuning(NamedTuple):
 
     block: int  # Entries in one K × points block.
     wide_products: bool  # Whether float64 matrix products beat float32 differences.
+    streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
 
 
 TUNINGS = {
-    "cpu": Tuning(block=600_000, wide_products=True),  # A block stays in the cache.
-    "accelerator": Tuning(block=2**24, wide_products=False),  # Few launches; float64 is slow.
+    # A block stays in the cache.
+    "cpu": Tuning(block=600_000, wide_products=True, streaming=False),
+    # Launches are few, and float64 is slow on most cards.
+    "accelerator": Tuning(block=2**26, wide_products=False, streaming=True),
 }
 
 
@@ -115,24 +113,3 @@ def log_add(logs: jax.Array) -> jax.Array:
     peak = jax.lax.stop_gradient(logs.max(0))
     peak = jnp.where(jnp.isfinite(peak), peak, 0)
     return peak + safe_log(jnp.exp(logs - peak).sum(0))
-
-
-def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Constant offsets, and presences of 1 or 0, such that each weight is presence × exp(offset).
-
-    Offsets join the components' constants. Presences carry the derivatives, even at a weight of 0.
-    """
-    scale = jax.lax.stop_gradient(jnp.where(weights > 0, weights, 1))
-    return jnp.log(scale), weights / scale
-
-
-def log_mix(logs: jax.Array, presence: jax.Array, dtype: str) -> jax.Array:
-    """log Σₖ presenceₖ exp(logsₖ), with the exponentials in `dtype`."""
-    ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
-    peak = jnp.minimum(jax.lax.stop_gradient(logs), ceiling[:, None]).max(0)
-    gaps = (logs - settled(jnp.where(jnp.isfinite(peak), peak, 0))).astype(dtype)
-    # Only an absent term can lie far above the peak, and 0 × inf must not arise.
-    shares = jnp.exp(graft(jnp.minimum(gaps, 40), gaps))
-    total = unfused(jnp.matmul(presence.astype(dtype), shares, precision="highest"))
-    regular = jnp.abs(peak.astype(presence.dtype)) < -VANISHING / 2
-    return (peak + jnp.log(jnp.where(regular, total, 1))).astype(presence.dtype)

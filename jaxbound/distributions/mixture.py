@@ -132,12 +132,14 @@ class Mixture(Distribution):
         return _sample(self, need_key(key, "sample"), tuple(sample_shape))
 
     @property
+    @jax.jit
     def mean(self) -> jax.Array:
         if self.mapped_axes:
             return _moment("mean", box(self))
         return self._average(self._rows("mean"))
 
     @property
+    @jax.jit
     def variance(self) -> jax.Array:
         if self.mapped_axes:
             return _moment("variance", box(self))

@@ -11,7 +11,6 @@ from pytest import approx
 from scipy import special, stats
 
 import jaxbound as jb
-from jaxbound.distributions import kernels
 
 KEY = jax.random.key(0)
 K, N = 40, 300
@@ -35,14 +34,10 @@ FORMS += [("full student", 3), ("logistic", 2)]
 
 @pytest.mark.parametrize(
     ("family", "dims", "device"),
-    [(*form, "cpu") for form in FORMS] + [("normal", 8, "accelerator")],
+    [(*form, "cpu") for form in FORMS] + [("normal", dims, "accelerator") for dims in (1, 8)],
 )
-def test_values_and_gradients_keep_float64_accuracy(family, dims, device, monkeypatch, request):
-    # Small blocks, so that the blocked path runs.
-    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS[device]._replace(block=2**12))
-    if device != "cpu":
-        jax.clear_caches()
-        request.addfinalizer(jax.clear_caches)
+def test_values_and_gradients_keep_float64_accuracy(family, dims, device, tune):
+    tune(device, block=2**12)  # Small blocks, so that the blocked path runs.
 
     def with_gradient(log_prob):
         def both(*args):
@@ -74,10 +69,13 @@ def test_values_and_gradients_keep_float64_accuracy(family, dims, device, monkey
             assert np.linalg.norm(found - reference) < 1e-3 * np.linalg.norm(reference)
 
 
-@pytest.mark.parametrize(("family", "dims"), [("normal", 1), ("normal", 2), ("logistic", 1)])
-def test_a_log_likelihood_has_every_derivative(family, dims, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "dims", "device"),
+    [("normal", 1, "cpu"), ("normal", 2, "accelerator"), ("logistic", 1, "cpu")],
+)
+def test_a_log_likelihood_has_every_derivative(family, dims, device, tune):
     """A sum over many blocks has a faster gradient, which must serve only where it is right."""
-    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS["cpu"]._replace(block=2**11))
+    tune(device, block=2**11)
     rng = np.random.default_rng(1)
     loc, x = (np.float32(rng.normal(size=(n, dims))) for n in (K, N + 1))
     weights = np.float32(np.arange(K) % 5)
@@ -329,8 +327,8 @@ def test_a_pole_is_infinite_unless_it_has_no_weight():
     assert log_prob(jnp.arange(2.0)) == approx(np.log(2))
 
 
-def test_a_masked_point_that_overflows_does_not_spoil_the_gradient(monkeypatch):
-    monkeypatch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS["cpu"]._replace(block=2**6))
+def test_a_masked_point_that_overflows_does_not_spoil_the_gradient(tune):
+    tune("cpu", block=2**6)
     x = np.append(np.linspace(-2, 2, 99), 1e20)
 
     def loss(scale):

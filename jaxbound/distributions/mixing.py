@@ -1,0 +1,87 @@
+"""The hot loop: log Σₖ wₖ exp(lₖ(x)) for K components and one block of points."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbound.core import result, static
+from jaxbound.core.gradients import graft
+from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.distributions.kernels import settled, tuning
+from jaxbound.distributions.law import VANISHING
+
+
+@result
+class Form:
+    """One way to compute the log densities of K components: `terms(params, points)`, K × block.
+
+    `levels` are zeros that carry the derivatives of any constants that `terms` holds fixed. They
+    join the weights, which saves the backward pass one sum over the points.
+    """
+
+    params: Any
+    levels: jax.Array | None
+    terms: Callable[[Any, Any], jax.Array] = static()
+    cost: int = static()  # The entries that one point takes.
+    cheap: bool = static(default=False)  # Whether a term is quicker to compute than to store.
+    # (the mixture's log density, points) -> the same, with stand-ins for infinity read as such.
+    finish: Callable[[jax.Array, Any], jax.Array] = static(default=lambda out, points: out)
+
+    def log_densities(self, points: Any) -> jax.Array:
+        """The terms, with all of their derivatives."""
+        logs = self.terms(self.params, points)
+        return logs if self.levels is None else graft(logs, logs + self.levels[:, None])
+
+
+def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Constant offsets, and presences of 1 or 0, such that each weight is presence × exp(offset).
+
+    Offsets join the components' constants. Presences carry the derivatives, even at a weight of 0.
+    """
+    scale = jax.lax.stop_gradient(jnp.where(weights > 0, weights, 1))
+    return jnp.log(scale), weights / scale
+
+
+def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Array:
+    """log Σₖ presenceₖ exp(termsₖ), with the exponentials in `dtype`."""
+
+    def afresh(params: Any, factors: jax.Array, points: Any, peak: jax.Array) -> jax.Array:
+        return (factors[:, None] * _shares(form.terms(params, points), peak, dtype)).sum(0)
+
+    factors = presence.astype(dtype) * (1 if form.levels is None else jnp.exp(form.levels))
+    logs = form.terms(form.params, points)
+    ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
+    present = jnp.minimum(jax.lax.stop_gradient(logs), ceiling[:, None])
+    if tuning().streaming:
+        peak, total = _peak_and_sum(present, dtype)
+        recomputed = jax.checkpoint(afresh, prevent_cse=form.cheap)
+        total = graft(total, recomputed(form.params, factors, points, peak))
+    else:
+        peak = present.max(0)
+        total = unfused(jnp.matmul(factors, _shares(logs, peak, dtype), precision="highest"))
+    regular = jnp.abs(peak.astype(presence.dtype)) < -VANISHING / 2
+    out = peak + jnp.log(jnp.where(regular, total, 1))
+    return form.finish(out.astype(presence.dtype), points)
+
+
+def _shares(logs: jax.Array, peak: jax.Array, dtype: str) -> jax.Array:
+    gaps = (logs - settled(jnp.where(jnp.isfinite(peak), peak, 0))).astype(dtype)
+    # Only an absent term can lie far above the peak, and 0 × inf must not arise.
+    return jnp.exp(graft(jnp.minimum(gaps, 40), gaps))
+
+
+def _peak_and_sum(logs: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
+    """Each column's largest entry, and the sum of exp(entry - largest), in one pass."""
+
+    def merge(a: Any, b: Any) -> Any:
+        (peak_a, sum_a), (peak_b, sum_b) = a, b
+        ratio = jnp.exp(-jnp.abs(peak_a - peak_b).astype(dtype))
+        ratio = jnp.where(ratio >= 0, ratio, 0)  # Two infinite peaks give a NaN.
+        total = jnp.where(peak_a > peak_b, sum_a + ratio * sum_b, sum_b + ratio * sum_a)
+        return jnp.maximum(peak_a, peak_b), total
+
+    start = jnp.array(-jnp.inf, logs.dtype), jnp.zeros((), logs.dtype)
+    peak, total = jax.lax.reduce((logs, jnp.ones_like(logs)), start, merge, (0,))
+    return peak, total.astype(dtype)

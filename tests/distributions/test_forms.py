@@ -1,0 +1,64 @@
+"""The families whose mixtures have a fast form of their own, against SciPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as D
+import pytest
+from scipy import special, stats
+
+import jaxbound as jb
+
+FAMILIES = {
+    "exponential": (lambda a, b: D.Exponential(a * b), lambda a, b: stats.expon(0, 1 / a / b)),
+    "gamma": (D.Gamma, lambda a, b: stats.gamma(a, 0, 1 / b)),
+    "beta": (D.Beta, stats.beta),
+    "poisson": (lambda a, b: D.Poisson(a * b), lambda a, b: stats.poisson(a * b)),
+    "log-normal": (D.LogNormal, lambda a, b: stats.lognorm(b, 0, np.exp(a))),
+    "laplace": (D.Laplace, stats.laplace),
+    "logistic": (D.Logistic, stats.logistic),
+}
+A, B, WEIGHTS = np.float32([[1, 2.5, 40, 0.5], [1, 0.25, 3, 0.75], [0.5, 0.25, 0.25, 0]])
+ORDINARY = np.float32([0.125, 0.375, 0.75, 2, 7, 130])
+EXTREME = np.float32([-1, 0, 1e-30, 1, 1e6, 1e30, -1e30])
+
+
+def log_density(name, a, b, weights, x):
+    frozen = FAMILIES[name][1](a, b)
+    logs = (frozen.logpmf if name == "poisson" else frozen.logpdf)(x[:, None])
+    if name == "laplace":  # SciPy's underflows.
+        logs = -abs(x[:, None] - a) / b - np.log(2 * b)
+    return special.logsumexp(logs[:, weights != 0], 1, weights[weights != 0] / weights.sum())
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), [(name, "cpu") for name in FAMILIES] + [("gamma", "accelerator")]
+)
+def test_values_and_derivatives(name, device, tune):
+    tune(device)
+    x = np.append(ORDINARY, EXTREME)
+    args = [np.float64(a) for a in (A, B, WEIGHTS, x)]
+    expected = log_density(name, *args)
+    counted = np.isfinite(expected) & np.isin(x, ORDINARY)
+
+    def total(a, b, weights, x):
+        out = jb.Mixture(FAMILIES[name][0](a, b), weights).log_prob(x)
+        return jnp.where(counted, out, 0).sum(), out
+
+    gradients, found = jax.jit(jax.grad(total, (0, 1, 2, 3), has_aux=True))(A, B, WEIGHTS, x)
+    np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-6)
+    for i, gradient in enumerate(gradients[: 3 if name == "poisson" else 4]):
+        assert np.isfinite(gradient).all()
+        for j in range(3):
+            step = [1e-6 * (np.arange(len(a)) == j) * (i == k) for k, a in enumerate(args)]
+            up, down = (log_density(name, *map(op, args, step)) for op in (np.add, np.subtract))
+            slope = (up[counted] - down[counted]).sum() / 2e-6
+            assert gradient[j] == pytest.approx(slope, rel=1e-3, abs=1e-4)
+
+
+def test_coordinates_of_an_exponential_family_add_up():
+    rates = np.float32([[1, 3e6], [0.5, 3.001e6], [2, 7]])
+    x = np.array([[0, 3_000_500], [3, 5], [1, -1], [0.5, 2]])
+    expected = special.logsumexp(stats.poisson(np.float64(rates)).logpmf(x[:, None]).sum(2), 1)
+    found = jb.Mixture(D.Poisson(rates).to_event(1)).log_prob(x)
+    np.testing.assert_allclose(found, expected - np.log(3), atol=2e-5)
