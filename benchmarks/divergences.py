@@ -1,11 +1,12 @@
 """Time to a root-mean-square error of 1e-3, value and gradient, beside plain Monte Carlo.
 
 We take the least budget, of the form 2ⁿ or 3 × 2ⁿ, that meets the error over 32 keys. A peer takes
-variance / error² points of the better of two estimators. Its time is that of one cache-sized chunk,
-scaled to those points, which favours it. Pass words from the cases' names to run only those.
+variance / error² points of the better of two estimators. Its time is that of one chunk, which fits
+the cache or fills the GPU, scaled to those points.
+Pass words from the cases' names to run only those.
 """
 
-import sys
+import argparse
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,9 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jaxbound as jb
-from benchmarks.timing import header, once, race, row
+from benchmarks.mixture import torch_modes, torch_tensor
+from benchmarks.timing import header, on_gpu, once, race, row
 
-ERROR = 1e-3
 KEY = jax.random.key(0)
 
 
@@ -133,14 +134,11 @@ def jax_step(library, case, both, count, sides):
     return lambda: step(sides, KEY)
 
 
-def torch_step(case, both, count, sides):
+def torch_step(case, both, count, sides, mode):
     import torch
     import torch.distributions as td
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    sides = [
-        [torch.tensor(np.array(a), requires_grad=True, device=device) for a in s] for s in sides
-    ]
+    sides = [[torch_tensor(a, requires_grad=True) for a in side] for side in sides]
 
     def draw(loc, scale, logits=None):
         shape = (count // (1 + both),)
@@ -155,7 +153,7 @@ def torch_step(case, both, count, sides):
             return d.log_prob(x)
         return (d.log_prob(x[:, None]) + logits.log_softmax(0)).logsumexp(1)
 
-    @torch.compile(dynamic=False)
+    @torch.compile(dynamic=False, mode=mode)
     def loss(x):
         logs = [log_prob(x, *side) for side in sides]
         return terms(torch, case, both, *logs, torch.Tensor.detach).mean(0).sum()
@@ -167,18 +165,18 @@ def torch_step(case, both, count, sides):
         gradient = torch.autograd.grad(value, [a for s in sides for a in s], allow_unused=True)
         return value.item(), gradient
 
-    torch.compiler.reset()
     return step
 
 
-def least_budget(case, sides):
+def least_budget(case, sides, goal):
     """Our least budget, its compiled step, and the variance of each plain estimator."""
     plain = jax.jit(jax_terms, static_argnums=(0, 1, 2, 3))
     bare = case._replace(sides=())
     size = 2**14 if np.size(sides[0][0]) != 1000 else 2**10
     one, two = (np.asarray(plain(dist, bare, both, size, sides, KEY)) for both in (False, True))
     variances = [one.var(0).mean(), two.reshape(2, size // 2, -1).var(1).mean()]
-    truth = np.asarray(ours(case, 2**21 if case.event_dims else None)(sides, KEY)[0][1])
+    most = 2**21 if goal >= 1e-3 else 2**26
+    truth = np.asarray(ours(case, most if case.event_dims else None)(sides, KEY)[0][1])
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
     floor = 1024 if case.event_dims else 128
     for budget in (m * 2**n for n in range(6, 21) for m in (2, 3)):
@@ -186,26 +184,33 @@ def least_budget(case, sides):
             step = ours(case, budget)
             values = np.array([step(sides, jax.random.key(i + 1))[0][1] for i in range(32)])
             error = np.sqrt(np.mean((values - truth) ** 2))
-            if error <= ERROR:
+            if error <= goal:
                 return budget, step, variances
-            floor = budget * error / ERROR  # No smaller budget is worth compiling.
+            floor = budget * error / goal  # No smaller budget is worth compiling.
 
 
-def compare(name, case):
+def compare(name, case, goal, batch):
     import distrax
+    import torch
     from tensorflow_probability.substrates.jax import distributions as tfd
 
     sides = jax.tree.map(jnp.float32, case.sides)
-    budget, step, variances = least_budget(case, sides)
+    budget, step, variances = least_budget(case, sides, goal)
+    args = sides, KEY
+    if batch > 1:
+        copies = jax.tree.map(lambda a: jnp.stack([a] * batch), sides)
+        step, args = jax.jit(jax.vmap(step)), (copies, jax.random.split(KEY, batch))
     both = bool(np.argmin(variances))
-    points = float(min(variances)) / ERROR**2
-    count = int(np.clip(2**21 // sides[0][0].size, 256, points)) // 2 * 2
-    calls = {"ours": lambda: step(sides, KEY), "numpyro": jax_step(dist, case, both, count, sides)}
-    calls["torch"] = torch_step(case, both, count, sides)
+    points = batch * float(min(variances)) / goal**2
+    count = int(np.clip(2 ** (28 if on_gpu() else 21) // sides[0][0].size, 256, points)) // 2 * 2
+    calls = {"ours": lambda: step(*args), "numpyro": jax_step(dist, case, both, count, sides)}
+    torch.compiler.reset()
+    calls |= {mode: torch_step(case, both, count, sides, mode) for mode in torch_modes()}
     calls["tfp"] = jax_step(tfd, case, both, count, sides)
     if hasattr(distrax, case.family):
         calls["distrax"] = jax_step(distrax, case, both, count, sides)
-    times = race(calls)
+    times = race(calls, seconds=0.2 if on_gpu() else 1.0)
+    times["torch"] = min(map(times.pop, torch_modes()))
     mine = 1e3 * times.pop("ours")
     peers = {peer: 1e3 * seconds * points / count for peer, seconds in times.items()}
     cells = [peers.get(peer, "–") for peer in ("numpyro", "torch", "tfp", "distrax")]
@@ -229,18 +234,23 @@ def call_overheads():
         row(name, first, *(1e6 * seconds for seconds in race(calls, seconds=0.3).values()))
 
 
-def main(words=()):
-    chosen = {k: v for k, v in CASES.items() if not words or any(word in k for word in words)}
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--error", type=float, default=1e-3)
+    parser.add_argument("--batch", type=int, default=1, help="pairs that one call does, by vmap")
+    args = parser.parse_args(argv)
     header(
-        "Time to an error of 1e-3 with gradient, ms",
+        f"Time to an error of {args.error:g} with gradient, for a batch of {args.batch}, ms",
         *("case", "our points", "jaxbound", "their points", "numpyro", "torch.compile"),
         *("TFP", "distrax", "ratio"),
     )
-    for name, case in chosen.items():
-        compare(name, case)
-    if not words or "calls" in words:
+    for name, case in CASES.items():
+        if not args.words or any(word in name for word in args.words):
+            compare(name, case, args.error, args.batch)
+    if not args.words or "calls" in args.words:
         call_overheads()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,12 +1,15 @@
 """The mixture log density with all its gradients, beside numpyro and `torch.compile`."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 import jaxbound as jb
-from benchmarks.timing import header, race, row, scratch_mib
+from benchmarks.timing import header, on_gpu, race, row, scratch_mib
 
 SIZES = [(1, 16_384), (8, 8_192), (32, 4_096)]
 COMPONENTS = 1_024
@@ -33,13 +36,25 @@ def torch_mixture(logits, loc, scale):
     return td.MixtureSameFamily(mixing, components, validate_args=False)
 
 
-def with_torch(params, x):
+def torch_modes():
+    """On a GPU, `torch.compile` can also replay CUDA graphs. We race both, and take the faster."""
+    return ("default", "reduce-overhead") if on_gpu() else ("default",)
+
+
+def torch_tensor(array, **options):
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    tensors = [torch.tensor(np.asarray(p), requires_grad=True, device=device) for p in params]
-    points = torch.tensor(np.asarray(x), device=device)
-    loss = torch.compile(lambda *p: torch_mixture(*p).log_prob(points).sum(), dynamic=False)
+    return torch.tensor(np.array(array), device="cuda" if on_gpu() else "cpu", **options)
+
+
+def with_torch(params, x, mode):
+    import torch
+
+    tensors, points = [torch_tensor(p, requires_grad=True) for p in params], torch_tensor(x)
+
+    @torch.compile(dynamic=False, mode=mode)
+    def loss(*tensors):
+        return torch_mixture(*tensors).log_prob(points).sum()
 
     def step():
         value = loss(*tensors)
@@ -58,22 +73,41 @@ def problem(dims, count, spread, components=COMPONENTS):
     return tuple(map(jnp.float32, (rng.normal(size=components), loc, scale))), jnp.float32(x)
 
 
+def exponential_seconds():
+    """The device's limit: the time of one float32 exponential that touches no memory."""
+    x, depth = jnp.linspace(0, 1, 2**26 if on_gpu() else 2**18), 64
+    chain = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.exp(-y), range(depth), x))
+    return race({"chain": lambda: chain(x)})["chain"] / x.size / depth
+
+
+def compare(dims, count, spread, exponential):
+    import torch
+
+    torch.compiler.reset()
+    params, x = problem(dims, count, spread)
+    steps = {f: jax.jit(jax.value_and_grad(f)) for f in (ours, with_numpyro)}
+    calls = {f: functools.partial(step, params, x) for f, step in steps.items()}
+    calls |= {mode: with_torch(params, x, mode) for mode in torch_modes()}
+    values = [float(call()[0]) for call in calls.values()]
+    np.testing.assert_allclose(values, values[1], rtol=1e-4)
+    times = race(calls, seconds=0.4 if on_gpu() else 2.0, rounds=8)
+    mine, numpyro, *modes = (1e3 * seconds for seconds in times.values())
+    gap = times[ours] / (exponential * count * COMPONENTS)
+    ratio = min(numpyro, *modes) / mine
+    row(dims, f"{count:,}", f"{spread:,}", mine, numpyro, min(modes), ratio, gap)
+
+
 def main():
+    exponential = exponential_seconds()
     header(
-        f"Mixture of {COMPONENTS:,} diagonal normals, value and gradient, ms",
+        f"Mixture of {COMPONENTS:,} diagonal normals, value and gradient, ms. "
+        f"One exponential takes {1e12 * exponential:.3g} ps",
         *("d", "points", "spread", "jaxbound", "numpyro", "torch.compile", "ratio"),
+        "times the limit",
     )
-    for dims, count in SIZES:
-        for spread in (1, 1_000):
-            params, x = problem(dims, count, spread)
-            steps = {f: jax.jit(jax.value_and_grad(f)) for f in (ours, with_numpyro)}
-            calls = {f: lambda step=step, p=params, x=x: step(p, x) for f, step in steps.items()}
-            calls[with_torch] = with_torch(params, x)
-            values = [float(call()[0]) for call in calls.values()]
-            np.testing.assert_allclose(values, values[1], rtol=1e-4)
-            times = race(calls, seconds=2.0, rounds=8)
-            mine, *peers = (1e3 * seconds for seconds in times.values())
-            row(dims, f"{count:,}", f"{spread:,}", mine, *peers, min(peers) / mine)
+    for factor in (1, 64) if on_gpu() else (1,):  # The first sizes do not fill a GPU.
+        for (dims, count), spread in itertools.product(SIZES, (1, 1_000)):
+            compare(dims, factor * count, spread, exponential)
 
     header("A million points under 10,000 components, with gradient", "d", "scratch MiB")
     for dims in (1, 8):

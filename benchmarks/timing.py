@@ -6,6 +6,10 @@ import jax
 import numpy as np
 
 
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
 def once(call):
     """Seconds for one call, waiting for its arrays."""
     start = time.perf_counter()
