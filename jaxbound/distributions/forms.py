@@ -37,7 +37,7 @@ _FEW = 16  # Below this many components, a matrix product saves nothing.
 
 
 def _laplace(z: jax.Array) -> jax.Array:
-    return jnp.sqrt(z * z + CORNER**2) + math.log(2)
+    return graft(jnp.abs(z), jnp.sqrt(z * z + CORNER**2)) + math.log(2)
 
 
 def _logistic(z: jax.Array) -> jax.Array:

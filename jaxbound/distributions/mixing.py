@@ -77,8 +77,8 @@ def _peak_and_sum(logs: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
 
     def merge(a: Any, b: Any) -> Any:
         (peak_a, sum_a), (peak_b, sum_b) = a, b
-        ratio = jnp.exp(-jnp.abs(peak_a - peak_b).astype(dtype))
-        ratio = jnp.where(ratio >= 0, ratio, 0)  # Two infinite peaks give a NaN.
+        gap = jnp.where(peak_a == peak_b, 0, peak_a - peak_b)  # Both may be infinite.
+        ratio = jnp.exp(-jnp.abs(gap).astype(dtype))
         total = jnp.where(peak_a > peak_b, sum_a + ratio * sum_b, sum_b + ratio * sum_a)
         return jnp.maximum(peak_a, peak_b), total
 
