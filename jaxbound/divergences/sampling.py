@@ -187,7 +187,8 @@ def average(
         slopes = _slopes(*jax.lax.stop_gradient((means, controls)))
         if control.guess:
             slopes = jnp.clip(slopes, 0, 1)
-            swing += slopes.mean()
+            # Two errors then span three wrong guesses, and all three are missed 5% of the time.
+            swing += 2 * slopes.mean()
         means -= slopes * controls
     value, total = means.mean(), design.replicates * design.length * len(laws)
     (second, fourth, lost), peak = evidence[:, :3].mean(0), evidence[:, 3].max()
