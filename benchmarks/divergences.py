@@ -64,6 +64,7 @@ def student_batch(size):
 CASES = {
     "TV, 256 normals, d = 1": mixtures(1),
     "TV, 256 close normals, d = 8": mixtures(8, scatter=0.2),
+    "TV, 256 half-scattered normals, d = 8": mixtures(8, scatter=0.5),
     "TV, 256 scattered normals, d = 8": mixtures(8),
     "TV, single normals, d = 16": normals(16),
     "TV, single normals, d = 64": normals(64),
@@ -178,8 +179,8 @@ def least_budget(case, sides, goal):
     most = 2**21 if goal >= 1e-3 else 2**26
     truth = np.asarray(ours(case, most if case.event_dims else None)(sides, KEY)[0][1])
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
-    floor = 1024 if case.event_dims else 128
-    for budget in (m * 2**n for n in range(6, 21) for m in (2, 3)):
+    floor = 1024 if case.event_dims else 64
+    for budget in (m * 2**n for n in range(5, 25) for m in (2, 3)):
         if budget >= floor:
             step = ours(case, budget)
             values = np.array([step(sides, jax.random.key(i + 1))[0][1] for i in range(32)])
