@@ -74,10 +74,10 @@ def problem(dims, count, spread, components=COMPONENTS):
 
 
 def exponential_seconds():
-    """The device's limit: the time of one float32 exponential that touches no memory."""
-    x, depth = jnp.linspace(0, 1, 2**26 if on_gpu() else 2**18), 64
-    chain = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.exp(-y), range(depth), x))
-    return race({"chain": lambda: chain(x)})["chain"] / x.size / depth
+    """The device's limit: the time of one float32 exponential, in a loop that does little else."""
+    x, rates = jnp.linspace(0, 1, 2**27 if on_gpu() else 2**21), np.linspace(1, 2, 16).tolist()
+    total = jax.jit(lambda x: sum(jnp.exp(rate * x) for rate in rates))
+    return race({"total": lambda: total(x)})["total"] / x.size / len(rates)
 
 
 def compare(dims, count, spread, exponential):

@@ -245,10 +245,10 @@ def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
 
 def _product(inner: str, dtype: str, full: bool, params: Any, points: Any) -> jax.Array:
     centre, coefficients, peak, power = params
-    x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner)
+    x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner).T
     i, j = np.triu_indices(len(centre))
-    features = jnp.hstack([x[:, i] * x[:, j] if full else x * x, x, jnp.ones_like(x[:, :1])])
-    out = jnp.matmul(coefficients.astype(inner), features.T, precision="highest").astype(dtype)
+    features = jnp.vstack([x[i] * x[j] if full else x * x, x, jnp.ones_like(x[:1])])
+    out = jnp.matmul(coefficients.astype(inner), features, precision="highest").astype(dtype)
     if power is None:
         return out
     return _from_square(out, peak.astype(dtype), power.astype(dtype))

@@ -25,6 +25,8 @@ TUNINGS = {
     "accelerator": Tuning(block=2**26, wide_products=False, streaming=True),
 }
 
+KEPT = "jaxbound_row"  # The `checkpoint_name` for an array with one entry for each point.
+
 
 def tuning() -> Tuning:
     """Read while tracing. `lax.platform_dependent` would trace every kernel once for each entry."""
@@ -34,12 +36,13 @@ def tuning() -> Tuning:
 def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:
     """Applies `function` to blocks of rows, each of `cost` entries, and joins the results.
 
-    The backward pass recomputes each block, so it stores none of them.
+    The backward pass recomputes each block, and stores only what is named `KEPT`.
     """
     count = len(jax.tree.leaves(points)[0])
     if (size := block_size(count, cost)) == count:
         return function(points)
-    recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+    policy = jax.checkpoint_policies.save_only_these_names(KEPT)
+    recomputed = functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
 
     @recomputed  # Otherwise each branch of a `switch` would keep its own copy of the blocks.
     def every_block(points: Any) -> Any:

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxbound.core import result, static
 from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
-from jaxbound.distributions.kernels import settled, tuning
+from jaxbound.distributions.kernels import KEPT, settled, tuning
 from jaxbound.distributions.law import VANISHING
 
 
@@ -55,12 +56,13 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
     ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
     present = jnp.minimum(jax.lax.stop_gradient(logs), ceiling[:, None])
     if tuning().streaming:
-        peak, total = _peak_and_sum(present, dtype)
+        peak, total = (checkpoint_name(row, KEPT) for row in _peak_and_sum(present, dtype))
         recomputed = jax.checkpoint(afresh, prevent_cse=form.cheap)
         total = graft(total, recomputed(form.params, factors, points, peak))
     else:
-        peak = present.max(0)
+        peak = checkpoint_name(present.max(0), KEPT)
         total = unfused(jnp.matmul(factors, _shares(logs, peak, dtype), precision="highest"))
+        total = checkpoint_name(total, KEPT)
     regular = jnp.abs(peak.astype(presence.dtype)) < -VANISHING / 2
     out = peak + jnp.log(jnp.where(regular, total, 1))
     return form.finish(out.astype(presence.dtype), points)
