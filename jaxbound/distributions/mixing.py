@@ -27,12 +27,12 @@ class Form:
     terms: Callable[[Any, Any], jax.Array] = static()
     cost: int = static()  # The entries that one point takes.
     cheap: bool = static(default=False)  # Whether a term is quicker to compute than to store.
-    # (the mixture's log density, points) -> the same, with stand-ins for infinity read as such.
+    # (log densities, points) -> the same, with stand-ins for infinity read as such.
     finish: Callable[[jax.Array, Any], jax.Array] = static(default=lambda out, points: out)
 
     def log_densities(self, points: Any) -> jax.Array:
         """The terms, with all of their derivatives."""
-        logs = self.terms(self.params, points)
+        logs = self.finish(self.terms(self.params, points), points)
         return logs if self.levels is None else graft(logs, logs + self.levels[:, None])
 
 
