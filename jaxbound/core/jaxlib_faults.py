@@ -1,7 +1,8 @@
-"""Steps around three faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
+"""Steps around four faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
 
 - It can give wrong numbers, past the first thousand rows or so, when it fuses a narrow matrix
   product or a sum of products with a later step.
+- Its threads race, and count some terms twice, when they sum a broadcast over several axes at once.
 - It shares a batch of solves among the pool's threads, and waits for them on one of those threads.
   When as many batches run at once as there are threads, none finishes.
 - It takes float64 logarithms one at a time, which also stops it vectorising the steps beside them.
@@ -21,6 +22,7 @@ from jax.interpreters import mlir
 from jaxbound.core import logarithm
 
 _SAFE_ROWS = 512
+_UNSHARED_TERMS = 8192
 _UNSHARED_OPERATIONS = 200_000
 _FEW_LOGS = 512  # These are not worth the time to compile a polynomial.
 _SHORT_ROW = 16  # XLA vectorises along the last axis only.
@@ -37,6 +39,16 @@ def _fenced(primitive: Any, *operands: jax.Array, **params: Any) -> jax.Array:
     out = primitive.bind(*operands, **params)
     exposed = out.size > _SAFE_ROWS and jnp.issubdtype(out.dtype, jnp.floating)
     return unfused(out) if exposed and params.get("precision") is None else out
+
+
+def _axis_by_axis(primitive: Any, x: jax.Array, *, axes: Any, **params: Any) -> jax.Array:
+    """A large sum over several axes, with the longest taken first and on its own."""
+    long = [axis for axis in axes if x.shape[axis] > 1]
+    if len(long) < 2 or x.size <= _UNSHARED_TERMS or not jnp.issubdtype(x.dtype, jnp.floating):
+        return _fenced(primitive, x, axes=axes, **params)
+    first = max(long, key=lambda axis: x.shape[axis])
+    rest = tuple(axis - (axis > first) for axis in axes if axis != first)
+    return _axis_by_axis(primitive, unfused(x.sum(first)), axes=rest, **params)
 
 
 def _grouped(primitive: Any, *matrices: jax.Array, **params: Any) -> Any:
@@ -59,7 +71,7 @@ def _vectorised(primitive: Any, x: jax.Array, **params: Any) -> jax.Array:
 
 _REMEDIES: dict[Any, Callable[..., Any]] = {
     primitives.dot_general_p: _fenced,
-    primitives.reduce_sum_p: _fenced,
+    primitives.reduce_sum_p: _axis_by_axis,
     primitives.triangular_solve_p: _grouped,
     primitives.cholesky_p: _grouped,
     primitives.lu_p: _grouped,

@@ -42,6 +42,18 @@ def test_a_narrow_sum_of_products_is_right():
     np.testing.assert_allclose(found, reflect(z, mirror), atol=1e-4)
 
 
+def test_a_shared_scale_counts_each_coordinate_once():
+    """Its gradient sums a broadcast over two axes, where threads raced in about half of calls."""
+
+    def kl(scale, loc, other):
+        return jb.kl(D.Normal(loc, scale).to_event(2), D.Normal(0 * loc, other).to_event(2)).value
+
+    loc, other = jnp.ones((2, 50_000)), np.float32(np.linspace(1, 2, 50_000))
+    slope = jax.jit(jax.grad(kl))
+    found = [float(slope(0.5, loc, other)) for _ in range(50)]
+    np.testing.assert_allclose(found, 2 * (0.5 / np.float64(other) ** 2 - 2).sum(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["log", "log1p"])
 def test_many_logarithms_are_right_to_the_last_digits(name):
     rng = np.random.default_rng(0)
