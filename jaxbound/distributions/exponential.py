@@ -1,5 +1,6 @@
 """Exponential families, whose K × N log densities are one float64 product: η(θₖ) · T(xₙ)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,11 +60,14 @@ def exponential_form(leaf: Family, offsets: jax.Array) -> Form | None:
         x = points[0].reshape(len(points[0]), -1).T
         x = jax.lax.stop_gradient(x) if discrete else x
         kept = inside(x).all(0)
-        exact, smooth = (
-            jnp.vstack(statistics(jnp.where(at, x, 0.5))) for at in (kept, (x > low) & (x < high))
-        )
-        features = [graft(_held(exact), smooth), jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)]
-        return jnp.matmul(coefficients, jnp.vstack(features), precision="highest")
+        exact = statistics(jnp.where(kept, x, 0.5))
+        regular = functools.reduce(jnp.logical_and, map(jnp.isfinite, exact), kept)
+        smooth = statistics(jnp.where(regular, x, 0.5))
+        features = graft(_held(jnp.vstack(exact)), jnp.vstack(smooth))
+        features = jnp.vstack([features, jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)])
+        logs = jnp.matmul(coefficients, features, precision="highest")
+        # Past this a tangent would overflow float32, and 0 × inf would follow.
+        return graft(logs, jnp.where(jnp.abs(logs) < 1e30, logs, 0))
 
     def finish(out: jax.Array, points: Any) -> jax.Array:
         least = jnp.where(all_of_row(inside(points[0])) & (not discrete), VANISHING, -jnp.inf)

@@ -62,3 +62,15 @@ def test_coordinates_of_an_exponential_family_add_up():
     expected = special.logsumexp(stats.poisson(np.float64(rates)).logpmf(x[:, None]).sum(2), 1)
     found = jb.Mixture(D.Poisson(rates).to_event(1)).log_prob(x)
     np.testing.assert_allclose(found, expected - np.log(3), atol=2e-5)
+
+
+def test_derivatives_survive_a_far_tail_and_an_end():
+    def density(t, x):
+        return jnp.exp(jb.Mixture(D.Exponential(jnp.full(2, 10 * t))).log_prob(x)).sum()
+
+    x = np.float32([0, 0.1, 1e38])  # The sum is 10 t (1 + e⁻ᵗ).
+    bend, slopes = jax.jit(lambda t, x: (jax.hessian(density)(t, x), jax.grad(density, 1)(t, x)))(
+        1.0, x
+    )
+    assert bend == pytest.approx(-10 / np.e, rel=1e-5)
+    np.testing.assert_allclose(slopes, [-100, -100 / np.e, 0], rtol=1e-5)
