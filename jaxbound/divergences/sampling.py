@@ -166,6 +166,9 @@ def average(
     """The integral, the mass found for each law, the standard error, and whether it converged."""
     design = Design.of(laws, budget or default_budget(laws, quasi), quasi)
     motion = motion_of(laws)
+    # Fewer replicates cannot fit a slope, and shorter ones are too skewed for a free one.
+    if control and (design.replicates < 16 or (design.length < 16 and not control.guess)):
+        control = None
 
     def replicates(key: jax.Array) -> Any:
         points = design.points(laws, motion, key)
@@ -183,17 +186,22 @@ def average(
     points_key, probe_key = jax.random.split(key)
     means, masses, evidence, controls = design.repeat(replicates, points_key)
     swing: Any = 1.0
-    if control and design.replicates >= 16:  # Fewer cannot fit a slope.
+    missed: Any = 0.0
+    if control:
         slopes = _slopes(*jax.lax.stop_gradient((means, controls)))
         if control.guess:
             slopes = jnp.clip(slopes, 0, 1)
             # Two errors then span three wrong guesses, and all three are missed 5% of the time.
             swing += 2 * slopes.mean()
+            # The control's error, past its noise, is mass that no point met: a rare component.
+            gap = jnp.abs(jax.lax.stop_gradient(controls).mean())
+            missed = 2 * jnp.maximum(gap - 2 * design.stderr(controls), 0)
         means -= slopes * controls
     value, total = means.mean(), design.replicates * design.length * len(laws)
     (second, fourth, lost), peak = evidence[:, :3].mean(0), evidence[:, 3].max()
     # Replicates that all miss a rare event agree. So the error is at least one point's worth.
-    stderr = jnp.hypot(design.stderr(means), swing * peak / total) + lost * jnp.maximum(peak, 1)
+    stderr = jnp.hypot(design.stderr(means), swing * peak / total)
+    stderr += missed + lost * jnp.maximum(peak, 1)
     converged = design.balanced(masses) & (lost < 1e-3)
     if integrand.high == math.inf:  # When a few points carry the spread, the tail is too heavy.
         converged &= ~(total * second**2 < 12 * fourth) | (stderr < 1e-3 * (jnp.abs(value) + 0.1))

@@ -36,6 +36,21 @@ def test_two_standard_errors_cover(dims, method):
             assert np.mean(np.abs(estimate.value - truth) <= 2 * estimate.stderr) >= 0.9
 
 
+def test_two_standard_errors_cover_skewed_replicates():
+    """Few points between close scales, and a far component that most keys never draw."""
+    near, wide = (D.Normal(jnp.zeros(2), jnp.array([s, 1])).to_event(1) for s in (1, 1.1))
+    crossing = (2 * np.log(1.1) / (1 - 1.1**-2)) ** 0.5
+    scales = 2 * (stats.norm.cdf(crossing) - stats.norm.cdf(crossing / 1.1))
+    rare = jb.Mixture(D.Normal(jnp.array([[0.0, 0], [12, 0]]), 1.0).to_event(1), [0.999, 0.001])
+    moved = D.Normal(jnp.array([0.05, 0]), 1.0).to_event(1)
+    x = np.linspace(-9, 9, 18_001)
+    gap = np.abs(0.999 * stats.norm.pdf(x) - stats.norm.pdf(x, 0.05)).sum() / 2000 + 0.0005
+    for p, q, budget, truth in ((near, wide, 128, scales), (rare, moved, 2048, gap)):
+        tv = jax.vmap(lambda key, p=p, q=q, n=budget: jb.tv(p, q, key=key, num_samples=n))
+        found = tv(jax.random.split(KEY, 400))
+        assert np.mean(np.abs(found.value - truth) <= 2 * found.stderr) >= 0.9
+
+
 def test_sobol_points_beat_independent_ones():
     p, q, _ = shifted_normals(4, 1.0)
     qmc, mc = (jb.tv(p, q, key=KEY, method=m, num_samples=2**15).stderr for m in ("qmc", "mc"))
