@@ -10,7 +10,7 @@ import numpy as np
 from numpyro.distributions import Distribution, TransformedDistribution
 
 from jaxbound.core import Status, choose, flag, is_concrete, optional_key, whole_number
-from jaxbound.core.gradients import safe_sqrt, spoil
+from jaxbound.core.gradients import hold_if, safe_sqrt, spoil
 from jaxbound.core.one_pass import scalar_in_float64
 from jaxbound.core.staging import flatten, in_float64
 from jaxbound.distributions import members
@@ -207,9 +207,8 @@ def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
         status = jnp.where(bad, Status.INVALID_PARAMETERS.value, out.status)
         status |= flag(jnp.isnan(out.value) & ~bad, Status.NOT_CONVERGED)
         stderr = jnp.where(bad, jnp.nan, out.stderr)
-        return dataclasses.replace(
-            out, value=spoil(out.value, bad, laws), stderr=stderr, status=status
-        )
+        value = spoil(hold_if(out.value == jnp.inf, out.value), bad, laws)
+        return dataclasses.replace(out, value=value, stderr=stderr, status=status)
 
     def member(*args: Any) -> Estimate:
         *laws, extra = args

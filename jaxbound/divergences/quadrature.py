@@ -24,7 +24,7 @@ from jaxbound.divergences.problem import Problem, Sums
 
 _CHUNK = 16  # The most panels evaluated together.
 _MOST_PANELS = 2**16
-_PROBES = np.minimum(np.arange(9), 2)  # The t at which a cap's nodes really evaluate the density.
+_PROBES = np.minimum(np.arange(9), 2)  # Which of three probes each of a cap's nodes evaluates.
 
 
 class _State(NamedTuple):
@@ -41,9 +41,17 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     places, widths = mesh.anchors(problem)
     most = min(256 + 24 * len(places), _MOST_PANELS)
     if budget is not None:
-        least = mesh.FEWEST_PANELS if budget <= 9 * mesh.FEWEST_PANELS else _CHUNK
+        merged = budget <= 9 * mesh.FEWEST_PANELS and not problem.unbounded
+        least = mesh.FEWEST_PANELS if merged else _CHUNK
         most = min(max(budget // 9, 32 if problem.has_poles else least), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
+    sums = _over_cells(problem, cells, most, tolerance)
+    if problem.unbounded:  # However little mass the budget does not reach, its term may be huge.
+        sums = sums._replace(errors=jnp.where(cells.ends[-1] > most, jnp.inf, sums.errors))
+    return sums
+
+
+def _over_cells(problem: Problem, cells: mesh.Cells, most: int, tolerance: float) -> Sums:
     motion, zeros = motion_of(problem.laws, problem.breaks), problem.zeros()
     first = jnp.minimum(cells.ends[-1], most).astype(int)
     assess = functools.partial(_assess, tolerance, tolerance / jnp.maximum(100, 3 * first), cells)
@@ -137,11 +145,13 @@ def _evaluate(
     problem: Problem, motion: Motion | None, cells: mesh.Cells, rows: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The terms and the densities at each panel's nodes, times dx by the panel's coordinate."""
-    (anchor, scale, pole, *_), low, high = cells.at(rows[:, :1]), rows[:, 1:2], rows[:, 2:]
-    pole &= problem.has_poles
+    cell, low, high = cells.at(rows[:, :1]), rows[:, 1:2], rows[:, 2:]
+    anchor, scale, pole = cell.anchor, cell.scale, cell.pole & problem.has_poles
     t = low * (1 - panels.NODES) / 2 + high * (1 + panels.NODES) / 2
     cap = pole & (high <= 0)
-    x = anchor + scale * (jnp.exp(jnp.where(cap, _PROBES, t)) - ~pole)
+    # Probes that are far apart magnify rounding less, and there is room for them beside zero.
+    probes = _PROBES * jnp.maximum(jnp.minimum(cell.base, cell.reach) / 24, 1)
+    x = anchor + scale * (jnp.exp(jnp.where(cap, probes, t)) - ~pole)
     moved, log_slope = carry(motion, x.ravel(), CONTINUOUS)
     logs = problem.log_densities(problem.params, moved, CONTINUOUS) + log_slope
     log_weight = jnp.log(jnp.abs(scale) * (high - low) / 2) + t

@@ -37,6 +37,7 @@ def test_zeros_in_a_categorical():
     logits = jnp.log(p.probs)
     gradient = jax.grad(lambda z: jb.kl(D.Categorical(logits=z, validate_args=False), q).value)
     assert gradient(logits) == approx([0, -0.11021, 0.11021], abs=1e-5)
+    assert not jax.grad(lambda probs: jb.kl(D.Categorical(probs), p).value)(q.probs).any()
 
 
 def test_nested_uniforms_as_jit_arguments():
@@ -111,6 +112,24 @@ def test_singular_ends(method):
     assert value(jb.kl(D.Gamma(0.01), D.Gamma(0.02), method=method)) == approx(0.306933, abs=2e-6)
     p, q = D.Beta(0.05, 0.05), D.Beta(0.1, 0.1)
     assert value(jb.kl(p, q, method=method)) == approx(0.303725, abs=2e-6)
+
+
+def test_a_pole_does_not_magnify_the_rounding_in_a_mixture():
+    a, scale = np.float64(np.float32([0.002, 0.005, 0.01])), 30.0
+    mean = special.digamma(a)
+    square = (special.polygamma(1, a) + mean**2) / scale**2
+    truth = mean + np.log(scale * (2 * np.pi) ** 0.5) + square / 2 - stats.gamma(a).entropy()
+    found = jb.kl(D.Gamma(np.float32(a), 1.0), jb.Mixture(D.LogNormal(jnp.zeros(2), scale)))
+    assert (abs(value(found) - truth) <= np.minimum(found.stderr, 1e-4 * truth)).all()
+
+
+def test_kl_is_not_trusted_where_the_budget_does_not_reach():
+    """The far component is too light to be missed as mass, but it is all of a KL of 0.48."""
+    loc = np.float32([0, 10, 20, 1000])
+    p, q = jb.Mixture(D.Normal(loc, 1.0), [1, 1, 1, 3e-6]), jb.Mixture(D.Normal(loc[:3], 1.0))
+    found = jb.kl(p, q, num_samples=144)
+    assert found.status == jb.Status.NOT_CONVERGED
+    assert abs(found.value - 0.48) <= found.stderr
 
 
 def test_tv_for_extreme_shapes():
