@@ -121,12 +121,14 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     loc, whiten, power = jax.lax.stop_gradient((shape.loc, shape.whiten, shape.power))
     # However narrow one component is, the widest must have reached its tail.
     reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
+    # A point that is not finite has no density, and must not spoil the others' gradient.
+    x, a = jnp.where(jnp.isfinite(x), x, 0), jnp.where(jnp.isfinite(x), 0, -jnp.inf)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
-        return near, jnp.zeros_like(x), ratio if shape.fall else ratio**2
+        return near, a, ratio if shape.fall else ratio**2
     heaviest = shape.power[jnp.argmin(jnp.where(weights > 0, power, jnp.inf))]  # type: ignore[arg-type]
-    return near, -2 * heaviest * jnp.log(ratio), jnp.ones_like(x)
+    return near, a - 2 * heaviest * jnp.log(ratio), jnp.ones_like(x)
 
 
 def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:

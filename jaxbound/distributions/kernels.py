@@ -22,7 +22,7 @@ TUNINGS = {
     # A block stays in the cache.
     "cpu": Tuning(block=600_000, wide_products=True, streaming=False),
     # Launches are few, and float64 is slow on most cards.
-    "accelerator": Tuning(block=2**26, wide_products=False, streaming=True),
+    "accelerator": Tuning(block=2**24, wide_products=False, streaming=True),
 }
 
 KEPT = "jaxbound_row"  # The `checkpoint_name` for an array with one entry for each point.

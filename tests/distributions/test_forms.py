@@ -74,3 +74,12 @@ def test_derivatives_survive_a_far_tail_and_an_end():
     )
     assert bend == pytest.approx(-10 / np.e, rel=1e-5)
     np.testing.assert_allclose(slopes, [-100, -100 / np.e, 0], rtol=1e-5)
+
+
+def test_padding_that_is_masked_out_leaves_the_gradient_alone():
+    def total(loc):
+        x = jnp.array([0, 3, np.inf, np.nan])
+        return jb.Mixture(D.Laplace(loc, 1.0)).log_prob(x)[:2].sum()
+
+    slope = np.tanh(0.75)  # Both points lie 1.5 nearer to one component than to the other.
+    np.testing.assert_allclose(jax.grad(total)(jnp.array([0.5, 2])), [-slope, slope], rtol=1e-5)
