@@ -174,10 +174,8 @@ def _log_prob(d: Any, x: jax.Array) -> jax.Array:
         peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
         return peak - (((x - d.loc) @ whiten.T) ** 2).sum(-1) / 2
     if corner := _corner(d):
-        # The log density is two straight lines. Its derivatives are those of a rounded corner,
-        # which lets quadrature see the second derivative that sits there.
-        loc, width = corner
-        radius = graft(jnp.abs(x - loc), jnp.sqrt(clamp(x - loc, -1e150, 1e150) ** 2 + width**2))
+        loc, width = corner  # The log density is two straight lines.
+        radius = rounded_abs(x - loc, width)
         if draws.builtin_name(d) == "Laplace":
             return d.log_prob(loc) - radius / d.scale
         return (
@@ -186,6 +184,12 @@ def _log_prob(d: Any, x: jax.Array) -> jax.Array:
             - d.log_prob(loc)
         )
     return d.log_prob(x)
+
+
+def rounded_abs(x: jax.Array, width: Any) -> jax.Array:
+    """|x|, with the derivatives of a rounded corner, so that quadrature sees the second one."""
+    most = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
+    return graft(jnp.abs(x), jnp.sqrt(clamp(x, -most, most) ** 2 + width**2))
 
 
 def _corner(d: Any) -> tuple[Any, Any] | None:

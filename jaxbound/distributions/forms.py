@@ -23,7 +23,7 @@ from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.exponential import exponential_form
-from jaxbound.distributions.family import CORNER, Family
+from jaxbound.distributions.family import CORNER, Family, rounded_abs
 from jaxbound.distributions.kernels import settled, tuning
 from jaxbound.distributions.law import Law
 from jaxbound.distributions.mixing import Form
@@ -37,7 +37,7 @@ _FEW = 16  # Below this many components, a matrix product saves nothing.
 
 
 def _laplace(z: jax.Array) -> jax.Array:
-    return graft(jnp.abs(z), jnp.sqrt(z * z + CORNER**2)) + math.log(2)
+    return rounded_abs(z, CORNER) + math.log(2)
 
 
 def _logistic(z: jax.Array) -> jax.Array:

@@ -14,15 +14,16 @@ class Tuning(NamedTuple):
     """The choices that depend on the device. They change speed and memory, never the result."""
 
     block: int  # Entries in one K × points block.
+    panels: int  # The most panels of a quadrature that are evaluated together.
     wide_products: bool  # Whether float64 matrix products beat float32 differences.
     streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
 
 
 TUNINGS = {
     # A block stays in the cache.
-    "cpu": Tuning(block=600_000, wide_products=True, streaming=False),
+    "cpu": Tuning(block=600_000, panels=16, wide_products=True, streaming=False),
     # Launches are few, and float64 is slow on most cards.
-    "accelerator": Tuning(block=2**24, wide_products=False, streaming=True),
+    "accelerator": Tuning(block=2**24, panels=128, wide_products=False, streaming=True),
 }
 
 KEPT = "jaxbound_row"  # The `checkpoint_name` for an array with one entry for each point.

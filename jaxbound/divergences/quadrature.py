@@ -2,7 +2,7 @@
 
 A first pass, with no derivatives, splits panels until each is smooth. It gives the value. A
 derivative is that of the same rule on the panels that were accepted. Both passes stop when they
-are done, so the budget limits the work and does not set it. A budget of one chunk leaves no room
+are done, so the budget limits the work and does not set it. The least budgets leave no room
 to split, so a single pass gives the value and its derivatives.
 """
 
@@ -22,7 +22,7 @@ from jaxbound.divergences import mesh, panels
 from jaxbound.divergences.motion import Motion, carry, motion_of
 from jaxbound.divergences.problem import Problem, Sums
 
-_CHUNK = 16  # The most panels evaluated together.
+_ONE_PASS = 16  # A budget of this many panels leaves no room to split.
 _MOST_PANELS = 2**16
 _PROBES = np.minimum(np.arange(9), 2)  # Which of three probes each of a cap's nodes evaluates.
 
@@ -42,7 +42,7 @@ def integrate(problem: Problem, budget: int | None, tolerance: float) -> Sums:
     most = min(256 + 24 * len(places), _MOST_PANELS)
     if budget is not None:
         merged = budget <= 9 * mesh.FEWEST_PANELS and not problem.unbounded
-        least = mesh.FEWEST_PANELS if merged else _CHUNK
+        least = mesh.FEWEST_PANELS if merged else _ONE_PASS
         most = min(max(budget // 9, 32 if problem.has_poles else least), 16 * _MOST_PANELS)
     cells = mesh.cells(problem, places, widths, most)
     sums = _over_cells(problem, cells, most, tolerance)
@@ -56,8 +56,8 @@ def _over_cells(problem: Problem, cells: mesh.Cells, most: int, tolerance: float
     first = jnp.minimum(cells.ends[-1], most).astype(int)
     assess = functools.partial(_assess, tolerance, tolerance / jnp.maximum(100, 3 * first), cells)
     # Panels evaluated together. Many integrals mean fewer, so that they stay in the cache.
-    size = min(max(tuning().block // (64 * len(zeros.values)), 1), _CHUNK, most)
-    if most == size:
+    size = min(max(tuning().block // (64 * len(zeros.values)), 1), tuning().panels, most)
+    if most == size <= _ONE_PASS:
         index = jnp.arange(size)
         parts = assess(problem, motion, cells.panels(jnp.minimum(index, first - 1)))[0]
         return _total(parts, index < first)

@@ -227,3 +227,13 @@ def test_float64_when_jax_has_it_on():
         estimate = jb.tv(D.Logistic(1.0), D.Logistic())
     assert estimate.value.dtype == np.float64
     assert abs(float(estimate) - np.tanh(0.25)) < float(estimate.stderr) < 1e-7
+
+
+def test_quadrature_is_the_same_in_a_gpus_wide_chunks(tune):
+    def distance(scale):
+        return jb.tv(D.Laplace(0.0, 1.0), D.Laplace(0.0, scale)).value
+
+    tune("accelerator")
+    value, slope = jax.jit(jax.value_and_grad(distance))(2.0)
+    # The densities cross at ±2 log 2, so TV is e^(-2 log 2 / scale) - 1/4 there.
+    np.testing.assert_allclose([value, slope], [0.25, np.log(2) / 4], rtol=1e-5)
