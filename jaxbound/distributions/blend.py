@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import graft, hold_if, safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import with_form, within_range
+from jaxbound.distributions.forms import elliptical, is_normal, with_form, within_range
 from jaxbound.distributions.kernels import log_add, map_blocks, summed_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
 from jaxbound.distributions.mixing import Form, log_mix, split_weights
@@ -178,3 +178,26 @@ class Blend(Law):
         return jax.tree.map(
             lambda *rows: jnp.concatenate([jax.lax.collapse(row, 0, 2) for row in rows]), *values
         )
+
+
+class Normals(NamedTuple):
+    """K normal components in d dimensions: x = loc + factor · z, for a standard normal z."""
+
+    weights: jax.Array  # K
+    loc: jax.Array  # K × d
+    factor: jax.Array  # K × d where it is diagonal, and otherwise K × d × d
+
+
+def made_of_normals(law: Law) -> bool:
+    """Whether `law`, or each law of a batch, is a normal or a mixture of one stack of normals."""
+    return is_normal(_only_stack(law))
+
+
+def as_normals(law: Law) -> Normals:
+    """The components of a law that is `made_of_normals`."""
+    weights = law.weights if isinstance(law, Blend) else jnp.ones(1)
+    return Normals(weights, *elliptical(_only_stack(law), len(weights))[:2])  # type: ignore[index]
+
+
+def _only_stack(law: Law) -> Law:
+    return law.stacks[0] if isinstance(law, Blend) and len(law.stacks) == 1 else law

@@ -150,6 +150,13 @@ def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array |
     return loc.astype(float), factor.astype(float), df
 
 
+def is_normal(stack: Law) -> bool:
+    """Whether `elliptical` finds normal components."""
+    leaf = _leaf(stack)
+    name = builtin_name(leaf.dist) if isinstance(leaf, Family) else ""
+    return name == "Normal" or (name == "MultivariateNormal" and leaf is stack)
+
+
 def _leaf(stack: Law) -> Law:
     return _leaf(stack.factors) if isinstance(stack, Product) else stack
 

@@ -14,15 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erf
 
-from jaxbound.distributions.blend import Blend
+from jaxbound.distributions.blend import Normals, as_normals, made_of_normals
 from jaxbound.distributions.draws import normal
 from jaxbound.distributions.finite import pick
-from jaxbound.distributions.forms import elliptical
 from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import Law
 from jaxbound.divergences.ordering import rough_order
-
-Components = tuple[jax.Array, jax.Array, jax.Array]  # Weights, locations and scale factors.
 
 
 class Aligned(NamedTuple):
@@ -79,12 +76,13 @@ def half_space(laws: Sequence[Law]) -> tuple[Callable[[jax.Array], jax.Array], j
     return side, (mean_side(*pair[0]) - mean_side(*pair[1])) / 2
 
 
-def _pair(laws: Sequence[Law]) -> list[Components] | None:
-    first, second = _components(laws[0]), _components(laws[-1])
-    return None if len(laws) != 2 or first is None or second is None else [first, second]
+def _pair(laws: Sequence[Law]) -> list[Normals] | None:
+    return (
+        list(map(as_normals, laws)) if len(laws) == 2 and all(map(made_of_normals, laws)) else None
+    )
 
 
-def _plane(pair: Sequence[Components]) -> tuple[jax.Array, jax.Array]:
+def _plane(pair: Sequence[Normals]) -> tuple[jax.Array, jax.Array]:
     """Fisher's discriminant: a normal that points to the first law, and a point on the plane."""
     (mean, covariance), (other_mean, other) = (_moments(*components) for components in pair)
     if covariance.ndim == other.ndim == 1:
@@ -98,13 +96,6 @@ def _plane(pair: Sequence[Components]) -> tuple[jax.Array, jax.Array]:
 def _slope(direction: jax.Array, factor: jax.Array) -> jax.Array:
     """The gradient of direction · x in each component's standard normals."""
     return factor * direction if factor.ndim == 2 else direction @ factor
-
-
-def _components(law: Law) -> Components | None:
-    weights = law.weights if isinstance(law, Blend) else jnp.ones(1)
-    leaf = law.stacks[0] if isinstance(law, Blend) and len(law.stacks) == 1 else law
-    found = elliptical(leaf, len(weights))
-    return None if found is None or found[2] is not None else (weights, *found[:2])
 
 
 def _moments(weights: jax.Array, loc: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,7 @@ from jaxbound.divergences.summation import sum_lattice, sum_listed
 
 # How rough a panel may be, relative to its mass. The error is usually hundreds of times smaller.
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-7}
+ACCEPTED_ERROR = 3e-4  # Past this, as a share of any value over one, a result has not converged.
 
 
 def is_discrete(laws: Sequence[Law]) -> bool:
@@ -43,4 +44,4 @@ def solve(problem: Problem, budget: int | None, dtype: str) -> tuple[Sums, jax.A
     sums = functools.reduce(Sums.plus, parts)
     missed, size = jax.lax.stop_gradient((jnp.abs(sums.masses - 1).max(), jnp.abs(sums.values)))
     errors = sums.errors + missed * jnp.maximum(size, 1)
-    return sums._replace(errors=errors), (errors <= 3e-4 * jnp.maximum(size, 1)).all()
+    return sums._replace(errors=errors), (errors <= ACCEPTED_ERROR * jnp.maximum(size, 1)).all()

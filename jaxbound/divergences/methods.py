@@ -12,7 +12,7 @@ from jaxbound.core.results import Result, table
 from jaxbound.core.staging import flatten
 from jaxbound.distributions.law import Law, take
 from jaxbound.distributions.wrappers import Image, Product
-from jaxbound.divergences import deterministic, sampling
+from jaxbound.divergences import crossings, deterministic, sampling
 from jaxbound.divergences.aligned import half_space
 from jaxbound.divergences.closed_forms import closed_form
 from jaxbound.divergences.integrands import SQUARED_HELLINGER, TV, Integrand
@@ -57,7 +57,7 @@ class Options(NamedTuple):
 
 
 def route(integrand: Integrand, laws: list[Any], method: str) -> str:
-    """How to compute it: "singular", "factors", "formula", "sum", "quadrature", "qmc" or "mc"."""
+    """The way to compute it, which is one of the cases in `estimate`."""
     for law in laws:
         if law.traits.refusal:
             raise ValueError(f"This distribution has no usable density: {law.traits.refusal}.")
@@ -68,8 +68,11 @@ def route(integrand: Integrand, laws: list[Any], method: str) -> str:
     products = all(isinstance(law, Product) for law in laws)
     if products and (integrand is not TV or laws[0].traits.event_shape[0] == 1):
         return "factors"
-    if method != "quadrature" and closed_form(integrand, laws):
-        return "formula"
+    if closed_form(integrand, laws):
+        if method != "quadrature":
+            return "formula"
+    elif integrand is TV and method != "exact" and crossings.applies(laws):
+        return "crossings"
     if deterministic.is_solvable(laws):
         if deterministic.is_discrete(laws):
             return "sum"
@@ -92,6 +95,8 @@ def points_held(integrand: Integrand, laws: list[Any], options: Options) -> int:
             return traits[0].event_shape[0] * points_held(integrand, factors, options)
         case "qmc" | "mc":
             return size * (options.budget or 2**15)
+        case "crossings":
+            return 2**12 + 144 * sum(sum(getattr(law, "sizes", [1])) for law in laws)
         case "sum" | "quadrature":
             return 2**14 + size * sum(trait.atoms or 0 for trait in traits)
     return 1
@@ -107,6 +112,10 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
             return _by_factors(integrand, laws, key, options)
         case "formula" if formula := closed_form(integrand, laws):
             return exact(integrand, formula(integrand, *laws))
+        case "crossings":
+            value, error = crossings.total_variation(laws, *options[1:])
+            converged = error <= deterministic.ACCEPTED_ERROR
+            return _finish(integrand, laws, "quadrature", value, jnp.ones(2), error, converged)
         case "sum" | "quadrature":
             sums, converged = deterministic.solve(_problem(integrand, laws), *options[1:])
             found = sums.values[0], sums.masses, sums.errors[0], converged

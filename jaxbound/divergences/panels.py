@@ -10,10 +10,18 @@ from numpy.polynomial import legendre
 
 NODES = np.concatenate([[-1], np.sort(legendre.Legendre.basis(8).deriv().roots().real), [1]])
 _COEFFICIENTS = np.linalg.inv(legendre.legvander(NODES, 8))  # Values -> Legendre series.
+
+
+def interpolation(cuts: np.ndarray) -> np.ndarray:
+    """The matrix that takes values at the nodes to values at `cuts`, which run from -1 to 1."""
+    matrix = legendre.legval(cuts, _COEFFICIENTS)
+    matrix[:, [0, -1]] = np.eye(9)[:, [0, -1]]  # Exactly, so that neighbours agree on the sign.
+    return matrix
+
+
 _SEGMENTS = 12
 _CUTS = np.linspace(-1, 1, _SEGMENTS + 1)
-_AT_CUTS = legendre.legval(_CUTS, _COEFFICIENTS)
-_AT_CUTS[:, [0, -1]] = np.eye(9)[:, [0, -1]]  # Exactly, so that neighbours agree on the sign.
+_AT_CUTS = interpolation(_CUTS)
 _MEANS = np.diff(legendre.legval(_CUTS, legendre.legint(_COEFFICIENTS))) * _SEGMENTS / 2
 _THIRD_AT_ENDS = legendre.legval([-1, 1], legendre.legder(_COEFFICIENTS, 3))
 
@@ -50,7 +58,9 @@ def absolute_integral(values: jax.Array) -> jax.Array:
     a, b = jnp.where(crosses, a * scale, 0.5), jnp.where(crosses, b * scale, -0.5)
     c = jnp.where(crosses, 6 * mean * scale - 3 * (a + b), 0)
     slope = b - a + c
-    root = 2 * a / jnp.maximum(jnp.sqrt(jnp.maximum(slope**2 + 4 * a * c, 1e-12)) - slope, 1e-12)
+    # Each sign of the slope has its own form of the root that does not cancel.
+    total = jnp.sqrt(jnp.maximum(slope**2 + 4 * a * c, 1e-12)) + jnp.where(slope > 0, slope, -slope)
+    root = jnp.where(slope > 0, total / jnp.where(slope > 0, 2 * c, 1), 2 * a / total)
     before = root * (a + root * (slope / 2 - root * c / 3))
     parts = jnp.where(crosses, 2 * before * size - side * mean, jnp.sign(mean) * mean)
     return parts.sum(-1) * (2 / _SEGMENTS)

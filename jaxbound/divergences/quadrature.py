@@ -213,4 +213,7 @@ def _beyond(
         (tail | (floor & steep)) & (last > 0), last / half / jnp.maximum(decay, 1e-3), 0
     )
     diverges = (tail | floor) & steep & (decay < 1e-3)
-    return jnp.where(diverges, jnp.inf, values), errors + rest
+    # Only a power law is sure to go on as it began. Whatever a cap's bend adds may be wrong.
+    bend = jnp.abs(jnp.log(mass[:, 0] / mass[:, 4] * (mass[:, 8] / mass[:, 4]))) / (2 * half**2)
+    doubt = jnp.where(cell.pole & (high <= 0) & (bend < jnp.inf), bend * (low + half) ** 2, 0)
+    return jnp.where(diverges, jnp.inf, values), errors + rest + jnp.minimum(doubt, 1) * abs(values)

@@ -125,19 +125,32 @@ def test_grad_and_vmap_compose_in_either_order():
 @pytest.mark.parametrize(("budget", "error"), [(128, 1e-4), (64, 1e-3)])
 def test_the_least_budgets_fit_their_mesh_and_have_derivatives(budget, error):
     def tv(loc, budget):
-        p, q = (jb.Mixture(D.Normal(a, 1.0)) for a in (loc, jnp.array([-1.0, 0.3, 2.0])))
+        p, q = (jb.Mixture(D.Logistic(a, 0.6)) for a in (loc, jnp.array([-1.0, 0.3, 2.0])))
         return jb.tv(p, q, num_samples=budget).value
 
     loc, x = jnp.array([-2.0, 0.5, 0.9]), np.linspace(-12, 12, 200_001)
     gaps = x[:, None] - np.asarray(loc)
-    p, q = stats.norm.pdf(gaps) / 3, stats.norm.pdf(x[:, None], [-1.0, 0.3, 2.0]).mean(1)
+    p = stats.logistic.pdf(gaps, 0, 0.6) / 3
+    q = stats.logistic.pdf(x[:, None], [-1.0, 0.3, 2.0], 0.6).mean(1)
     side = np.sign(p.sum(1) - q) * (x[1] - x[0]) / 2
     value, gradient = jax.value_and_grad(tv)(loc, budget)
     np.testing.assert_allclose(value, side @ (p.sum(1) - q), atol=error)
-    np.testing.assert_allclose(gradient, side @ (p * gaps), atol=error)
+    np.testing.assert_allclose(gradient, side @ (p * np.tanh(gaps / 1.2) / 0.6), atol=error)
 
 
 def test_kl_has_its_one_sided_derivative_where_both_probabilities_are_zero():
     p, q, toward = np.float32([[0.5, 0.5, 0], [0.25, 0.75, 0], [-1, 0, 1]])
     gradient = jax.grad(lambda q: jb.kl(D.Categorical(p), D.Categorical(q)).value)(q)
     assert gradient @ toward == approx(p[0] / q[0])
+
+
+def test_tv_keeps_a_bounded_gradient_where_only_rounding_parts_the_densities():
+    def distance(loc, scale, weights):
+        p = jb.Mixture(D.Logistic(loc, scale), weights)
+        fixed = jax.lax.stop_gradient(loc)
+        return jb.tv(p, jb.Mixture(D.Logistic(fixed[::-1], scale[::-1]), weights[::-1])).value
+
+    loc, scale, weights = np.random.default_rng(0).uniform(0.3, 3, (3, 100, 6)).astype("f")
+    slopes = jax.jit(jax.vmap(jax.grad(distance)))(loc, scale, weights)
+    # Shifting a logistic moves TV by at most its weight times its peak density.
+    assert (abs(slopes) <= 1.01 * weights / weights.sum(1, keepdims=True) / (4 * scale)).all()

@@ -132,6 +132,15 @@ def test_kl_is_not_trusted_where_the_budget_does_not_reach():
     assert abs(found.value - 0.48) <= found.stderr
 
 
+def test_the_error_counts_mass_too_near_a_pole_to_be_seen():
+    shapes = np.float32([0.01, 0.02, 0.024, 0.05])
+    found = jb.entropy(D.Weibull(1.0, shapes))
+    assert (
+        abs(found.value - stats.weibull_min(shapes.astype(float)).entropy()) < found.stderr
+    ).all()
+    assert found.status[-1] == jb.Status.OK
+
+
 def test_tv_for_extreme_shapes():
     a, b = np.array([0.01, 0.3, 1e5]), np.array([0.02, 4, 1.003e5])
     expected = [
@@ -168,11 +177,12 @@ def test_mixture_and_its_weight():
     assert [slope, *found] == approx([0.212267, 0.186997, 0.254806, 0.051575], abs=2e-6)
 
 
-def test_hundreds_of_spikes():
+@pytest.mark.parametrize("family", [D.Normal, D.Logistic])
+def test_hundreds_of_spikes(family):
     rng = np.random.default_rng(0)
-    scale = np.exp(rng.uniform(-9, -3, 300)).astype("f")
+    scale = np.exp(rng.uniform(-9, -3 if family is D.Normal else -4, 300)).astype("f")
     loc, weights = np.arange(300, dtype="f") - 150, rng.dirichlet(np.ones(300), 2)
-    p, q = (jb.Mixture(D.Normal(loc, scale), w) for w in weights)
+    p, q = (jb.Mixture(family(loc, scale), w) for w in weights)
     assert value(jb.tv(p, q)) == approx(np.abs(weights[0] - weights[1]).sum() / 2, abs=1e-5)
     for budget in (64, 512):
         short = jb.tv(p, q, num_samples=budget)

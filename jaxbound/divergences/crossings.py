@@ -1,0 +1,161 @@
+"""TV between mixtures of normals on a line, from the points at which their densities cross.
+
+With s the sign of p - q and F the difference of the CDFs, TV = ½∫ s dF = -½ Σ (jump of s) F. So
+only the search for the jumps needs a grid, and it needs no derivatives. It moves from left to right
+in windows, each as long as the narrowest component within it allows.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+
+from jaxbound.core.gradients import graft
+from jaxbound.core.staging import sum_over
+from jaxbound.distributions.blend import as_normals, made_of_normals
+from jaxbound.distributions.kernels import tuning
+from jaxbound.distributions.law import Law
+from jaxbound.divergences import panels
+
+# In widths of a component: how far from its centre it matters, and the longest panel across it.
+_REACH_AND_STRIDE = {"float32": (6, 3), "float64": (8, 1)}
+_CUTS = np.linspace(-1, 1, 33)  # Where on a panel the sign is read.
+_LEFT = np.searchsorted(panels.NODES, _CUTS + 1e-9) - 1
+_RIGHT = np.searchsorted(panels.NODES, _CUTS - 1e-9)
+# Takes a panel's nodes to its interpolant at each cut, and then to the node on either side.
+_AT_CUTS = np.hstack([panels.interpolation(_CUTS), np.eye(9)[:, _LEFT], np.eye(9)[:, _RIGHT]])
+_MOST_WINDOWS = 2**13
+
+_dot = functools.partial(jnp.matmul, precision="highest")
+
+
+class _Difference(NamedTuple):
+    """p - q as one list of components, in which those of q have negative weights."""
+
+    weights: jax.Array
+    loc: jax.Array
+    scale: jax.Array
+
+    def standardised(self, x: jax.Array, dtype: str) -> jax.Array:
+        return jnp.clip((x[:, None] - self.loc) / self.scale, -50, 50).astype(dtype)
+
+
+class _Search(NamedTuple):
+    at: jax.Array
+    windows: jax.Array
+    last: jax.Array  # log(p/q) just before `at`.
+    crossings: jax.Array
+    found: jax.Array  # Rows of: a crossing, the jump of s there, and the spacing of the cuts.
+    unresolved: jax.Array  # The mass of components that were too narrow for their window.
+
+
+def applies(laws: Sequence[Law]) -> bool:
+    """Whether both laws are made of normals, and have one coordinate."""
+    return math.prod(laws[0].traits.event_shape) == 1 and all(map(made_of_normals, laws))
+
+
+def total_variation(
+    laws: Sequence[Law], budget: int | None, dtype: str
+) -> tuple[jax.Array, jax.Array]:
+    """TV and an estimate of its error, from about `budget` points or fewer."""
+    p, q = map(as_normals, laws)
+    sides = zip(p, q._replace(weights=-q.weights), strict=True)
+    f = _Difference(*(jnp.concatenate([a.ravel(), b.ravel()]) for a, b in sides))
+    search = _search(jax.lax.stop_gradient(f), len(p.weights), budget, dtype)
+    together, room = tuning().panels // 2, len(search.found)
+
+    def some(i: jax.Array, found: jax.Array, f: _Difference) -> jax.Array:
+        return _gain(dtype, jax.lax.dynamic_slice_in_dim(found, i * together, together).T, f)
+
+    value = sum_over(some, -(-jnp.minimum(search.crossings, room) // together), search.found, f)
+    error = search.unresolved + (search.crossings > room) + 16 * jnp.finfo(dtype).eps
+    return value, jnp.minimum(error, 1)
+
+
+def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Search:
+    """Finds the jumps of s. The first `from_p` components are those of p."""
+    reach, stride = _REACH_AND_STRIDE[dtype]
+    size = tuning().panels if budget is None else min(max(budget // 9, 16), tuning().panels)
+    most = _MOST_WINDOWS if budget is None else max(budget // (9 * size), 1)
+    nodes, cuts = (_across(size, points) for points in (panels.NODES, _CUTS))
+    width = jnp.maximum(f.scale, 1e-13 * jnp.abs(f.loc))  # Floats resolve nothing narrower.
+    starts, ends = f.loc - reach * width, f.loc + reach * width
+    end = ends.max()
+
+    def window(s: _Search) -> _Search:
+        ahead = ends > s.at
+        at = jnp.maximum(s.at, jnp.where(ahead, starts, end).min())
+        stop = jnp.where(ahead, jnp.clip(at + size * stride * width, starts, end), end).min()
+        stop = jnp.where(s.windows + 1 < most, stop, end)
+        length, inside = stop - at, ahead & (starts < stop)
+        rows = at - f.loc, length, length * (jnp.abs(f.weights) + 1e-14)  # Zero has a side, too.
+        first, growth, height = (jnp.where(inside, row / width, 0).astype(dtype) for row in rows)
+        z = first[:, None] + growth[:, None] * nodes.astype(dtype)
+        terms = jnp.exp(-z * z / 2)
+        sides = np.repeat(np.eye(2, dtype=dtype), [from_p, len(z) - from_p], 1)
+        after = _log_ratio_at_cuts(*_dot(sides * height, terms))
+        before = jnp.append(s.last, after[:-1])
+        jumps = jnp.sign(after) - jnp.sign(before)
+        roots = at + length * (cuts - np.diff(cuts, prepend=0) * after / (after - before))
+        counts = s.crossings + jnp.cumsum(jumps != 0, dtype=jnp.int32)
+        found = s.found.at[jnp.where(jumps != 0, counts - 1, len(s.found))].set(
+            jnp.stack([roots, jumps, jnp.full_like(roots, length / len(cuts))], 1), mode="drop"
+        )
+        narrow = inside & (length > 1.5 * size * stride * f.scale)
+        unresolved = s.unresolved + jnp.where(narrow, jnp.abs(f.weights), 0).sum()
+        return _Search(stop, s.windows + 1, after[-1], counts[-1], found, unresolved)
+
+    # K normals cross fewer than 2K times. Where p and q agree, rounding adds some more.
+    found, zero = jnp.zeros((256 * (len(width) // 64 + 2), 3)), jnp.int32(0)
+    start = _Search(starts.min(), zero, jnp.zeros((), dtype), zero, found, jnp.zeros(()))
+    return jax.lax.while_loop(lambda s: (s.at < end) & (s.windows < most), window, start)
+
+
+def _across(size: int, points: np.ndarray) -> np.ndarray:
+    """The same `points` of each of `size` panels, as shares of the window that they make up."""
+    return ((np.arange(size)[:, None] + (points + 1) / 2) / size).ravel()
+
+
+def _log_ratio_at_cuts(p: jax.Array, q: jax.Array) -> jax.Array:
+    """log(p/q), from its values at the nodes. Unlike p - q, it keeps its digits in the tails."""
+    ratio = jnp.log((p + 1e-30) / (q + 1e-30)).reshape(-1, len(panels.NODES))
+    ratio = jnp.where(jnp.abs(ratio) > 8 * jnp.finfo(p.dtype).eps, ratio, 0)
+    smooth, left, right = jnp.split(_dot(ratio, _AT_CUTS.astype(p.dtype)), 3, 1)
+    # Between nodes that agree, a dip counts only if it is deeper than the interpolant's error.
+    doubtful = (left * right >= 0) & (jnp.abs(smooth) < panels.roughness(ratio)[:, None])
+    return jnp.where(doubtful, (left + right) / 2, smooth).astype(p.dtype).ravel()
+
+
+def _polished(dtype: str, x: jax.Array, spacing: jax.Array, f: _Difference) -> jax.Array:
+    """One step of Newton's method, wherever it is shorter than `spacing`."""
+    z, rate = f.standardised(x, dtype), jnp.minimum(spacing[:, None] / f.scale, 1e9).astype(dtype)
+    terms, weights = jnp.exp(-z * z / 2) * rate, f.weights.astype(dtype)
+    value, slope = _dot(terms, weights), -_dot(terms * z * rate, weights)
+    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1e-12)
+    return x - spacing * jnp.where(simple, value / jnp.where(simple, slope, 1), 0)
+
+
+def _gain_at(dtype: str, x: jax.Array, jumps: jax.Array, f: _Difference) -> jax.Array:
+    """-½ Σ jump × F(x). All the jumps add up to zero, so each CDF may be less one half."""
+    centred = erf(f.standardised(x, dtype) / math.sqrt(2)) / 2
+    return -(_dot(jumps.astype(dtype), centred) @ f.weights) / 2
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gain(dtype: str, crossings: jax.Array, f: _Difference) -> jax.Array:
+    x, jumps, spacing = crossings
+    return _gain_at(dtype, _polished(dtype, x, spacing, f), jumps, f)
+
+
+@_gain.defjvp
+def _gain_jvp(dtype: str, primals: Any, tangents: Any) -> Any:
+    """F is level at a crossing, whose motion therefore enters only the higher derivatives."""
+    (x, jumps, spacing), f = primals
+    x = _polished(dtype, x, spacing, f)
+    x = graft(x, _polished(dtype, x, spacing, f))
+    return jax.jvp(functools.partial(_gain_at, dtype, x, jumps), (f,), tangents[1:])
