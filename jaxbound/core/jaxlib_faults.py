@@ -24,6 +24,7 @@ from jaxbound.core import logarithm
 _SAFE_ROWS = 512
 _UNSHARED_TERMS = 8192
 _UNSHARED_OPERATIONS = 200_000
+_FEW_PRODUCTS = 2**14
 _FEW_LOGS = 512  # These are not worth the time to compile a polynomial.
 _SHORT_ROW = 16  # XLA vectorises along the last axis only.
 
@@ -69,21 +70,39 @@ def _vectorised(primitive: Any, x: jax.Array, **params: Any) -> jax.Array:
     return logarithm.log(x) if primitive is primitives.log_p else logarithm.log1p(x)
 
 
-_REMEDIES: dict[Any, Callable[..., Any]] = {
-    primitives.dot_general_p: _fenced,
-    primitives.reduce_sum_p: _axis_by_axis,
-    primitives.triangular_solve_p: _grouped,
-    primitives.cholesky_p: _grouped,
-    primitives.lu_p: _grouped,
-    primitives.log_p: _vectorised,
-    primitives.log1p_p: _vectorised,
-}
+def _two_rows(primitive: Any, *operands: jax.Array, **params: Any) -> jax.Array:
+    """A large product with a vector, as the sum of those with two copies of half of it."""
+    summed, batch = params["dimension_numbers"]
+    free = [a.ndim - len(s) - len(b) for a, s, b in zip(operands, summed, batch, strict=True)]
+    side = free.index(min(free))
+    vector, matrix = operands[side], operands[1 - side]
+    rows = math.prod(matrix.shape[axis] for axis in batch[1 - side])
+    if free[side] or not free[1 - side] or matrix.size < _FEW_PRODUCTS * rows or vector.dtype.kind != "f":
+        return primitive.bind(*operands, **params)
+    halves = vector[..., None] * jnp.full(2, 0.5, vector.dtype)
+    out = primitive.bind(*((matrix, halves) if side else (halves, matrix)), **params)
+    return out.sum(-1 if side else len(batch[0]))
+
+
+_REMEDIES: dict[Any, Callable[..., Any]] = {}
+if jax.__version_info__ < (0, 11, 2):
+    _REMEDIES = {
+        primitives.dot_general_p: _fenced,
+        primitives.reduce_sum_p: _axis_by_axis,
+        primitives.triangular_solve_p: _grouped,
+        primitives.cholesky_p: _grouped,
+        primitives.lu_p: _grouped,
+        primitives.log_p: _vectorised,
+        primitives.log1p_p: _vectorised,
+    }
+elif jax.__version_info__ >= (0, 12):
+    _REMEDIES = {primitives.dot_general_p: _two_rows}
 
 
 def with_remedies(context: Any) -> Any:
     """A lowering context in which the primitives that are exposed take their remedies."""
     module = context.module_context
-    if jax.__version_info__ >= (0, 11, 2) or tuple(module.platforms) != ("cpu",):
+    if tuple(module.platforms) != ("cpu",):
         return context
     usual = module.lowering_parameters.override_lowering_rules or ()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbound.core.gradients import moving, partial_grad, safe_log, slope_along
+from jaxbound.core.gradients import graft, moving, partial_grad, safe_log, slope_along
 
 
 class Tuning(NamedTuple):
@@ -106,10 +106,11 @@ def _join(blocks: Any, count: int) -> Any:
 def settled(row: jax.Array) -> jax.Array:
     """`row`, computed once. Otherwise XLA repeats the steps that made it for each component.
 
-    XLA drops `optimization_barrier` before it fuses, but it never repeats a division. So divide by
-    ones that it cannot foresee.
+    Before 0.11, XLA drops the barrier before it fuses, but it never repeats a division. So divide
+    by ones that it cannot foresee.
     """
-    return row / jnp.where(row == row, 1, 2).astype(row.dtype)
+    divided = row / jnp.where(row == row, 1, 2).astype(row.dtype)
+    return graft(jax.lax.optimization_barrier(jax.lax.stop_gradient(divided)), divided)
 
 
 def log_add(logs: jax.Array) -> jax.Array:
