@@ -243,7 +243,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
     header(
         f"Time to an error of {args.error:g} with gradient, for a batch of {args.batch}, ms",
-        *("case", "our points", "jaxbound", "their points", "numpyro", "torch.compile"),
+        *("case", "our budget", "jaxbound", "their points", "numpyro", "torch.compile"),
         *("TFP", "distrax", "ratio"),
     )
     for name, case in CASES.items():

@@ -77,7 +77,12 @@ def _two_rows(primitive: Any, *operands: jax.Array, **params: Any) -> jax.Array:
     side = free.index(min(free))
     vector, matrix = operands[side], operands[1 - side]
     rows = math.prod(matrix.shape[axis] for axis in batch[1 - side])
-    if free[side] or not free[1 - side] or matrix.size < _FEW_PRODUCTS * rows or vector.dtype.kind != "f":
+    if (
+        free[side]
+        or not free[1 - side]
+        or matrix.size < _FEW_PRODUCTS * rows
+        or vector.dtype.kind != "f"
+    ):
         return primitive.bind(*operands, **params)
     halves = vector[..., None] * jnp.full(2, 0.5, vector.dtype)
     out = primitive.bind(*((matrix, halves) if side else (halves, matrix)), **params)

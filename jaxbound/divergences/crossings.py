@@ -24,6 +24,9 @@ from jaxbound.divergences import panels
 
 # In widths of a component: how far from its centre it matters, and the longest panel across it.
 _REACH_AND_STRIDE = {"float32": (6, 3), "float64": (8, 1)}
+# A panel this many widths long may lose a whole component. Over thousands of random pairs, the
+# greatest loss fell as the ninth power of the length.
+_HOPELESS = 12
 _CUTS = np.linspace(-1, 1, 33)  # Where on a panel the sign is read.
 _LEFT = np.searchsorted(panels.NODES, _CUTS + 1e-9) - 1
 _RIGHT = np.searchsorted(panels.NODES, _CUTS - 1e-9)
@@ -51,7 +54,7 @@ class _Search(NamedTuple):
     last: jax.Array  # log(p/q) just before `at`.
     crossings: jax.Array
     found: jax.Array  # Rows of: a crossing, the jump of s there, and the spacing of the cuts.
-    unresolved: jax.Array  # The mass of components that were too narrow for their window.
+    error: jax.Array
 
 
 def applies(laws: Sequence[Law]) -> bool:
@@ -67,20 +70,22 @@ def total_variation(
     sides = zip(p, q._replace(weights=-q.weights), strict=True)
     f = _Difference(*(jnp.concatenate([a.ravel(), b.ravel()]) for a, b in sides))
     search = _search(jax.lax.stop_gradient(f), len(p.weights), budget, dtype)
-    together, room = tuning().panels // 2, len(search.found)
+    # Most pairs cross once or twice, so take few crossings at a time.
+    together = min(max(tuning().block // (512 * len(f.loc)), 2), 64)
+    room = len(search.found) - together
 
     def some(i: jax.Array, found: jax.Array, f: _Difference) -> jax.Array:
         return _gain(dtype, jax.lax.dynamic_slice_in_dim(found, i * together, together).T, f)
 
     value = sum_over(some, -(-jnp.minimum(search.crossings, room) // together), search.found, f)
-    error = search.unresolved + (search.crossings > room) + 16 * jnp.finfo(dtype).eps
+    error = search.error + (search.crossings > room) + 16 * jnp.finfo(dtype).eps
     return value, jnp.minimum(error, 1)
 
 
 def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Search:
     """Finds the jumps of s. The first `from_p` components are those of p."""
     reach, stride = _REACH_AND_STRIDE[dtype]
-    size = tuning().panels if budget is None else min(max(budget // 9, 16), tuning().panels)
+    size = tuning().panels if budget is None else min(max(budget // 9, 8), tuning().panels)
     most = _MOST_WINDOWS if budget is None else max(budget // (9 * size), 1)
     nodes, cuts = (_across(size, points) for points in (panels.NODES, _CUTS))
     width = jnp.maximum(f.scale, 1e-13 * jnp.abs(f.loc))  # Floats resolve nothing narrower.
@@ -106,9 +111,9 @@ def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Sea
         found = s.found.at[jnp.where(jumps != 0, counts - 1, len(s.found))].set(
             jnp.stack([roots, jumps, jnp.full_like(roots, length / len(cuts))], 1), mode="drop"
         )
-        narrow = inside & (length > 1.5 * size * stride * f.scale)
-        unresolved = s.unresolved + jnp.where(narrow, jnp.abs(f.weights), 0).sum()
-        return _Search(stop, s.windows + 1, after[-1], counts[-1], found, unresolved)
+        doubt = jnp.minimum(length / (size * _HOPELESS * f.scale), 1) ** 9
+        error = s.error + jnp.where(inside, jnp.abs(f.weights) * doubt, 0).sum()
+        return _Search(stop, s.windows + 1, after[-1], counts[-1], found, error)
 
     # K normals cross fewer than 2K times. Where p and q agree, rounding adds some more.
     found, zero = jnp.zeros((256 * (len(width) // 64 + 2), 3)), jnp.int32(0)
@@ -123,12 +128,13 @@ def _across(size: int, points: np.ndarray) -> np.ndarray:
 
 def _log_ratio_at_cuts(p: jax.Array, q: jax.Array) -> jax.Array:
     """log(p/q), from its values at the nodes. Unlike p - q, it keeps its digits in the tails."""
-    ratio = jnp.log((p + 1e-30) / (q + 1e-30)).reshape(-1, len(panels.NODES))
-    ratio = jnp.where(jnp.abs(ratio) > 8 * jnp.finfo(p.dtype).eps, ratio, 0)
-    smooth, left, right = jnp.split(_dot(ratio, _AT_CUTS.astype(p.dtype)), 3, 1)
-    # Between nodes that agree, a dip counts only if it is deeper than the interpolant's error.
-    doubtful = (left * right >= 0) & (jnp.abs(smooth) < panels.roughness(ratio)[:, None])
-    return jnp.where(doubtful, (left + right) / 2, smooth).astype(p.dtype).ravel()
+    ratio = jnp.log((p + 1e-30) / (q + 1e-30))
+    rows = jnp.where(jnp.abs(ratio) > 8 * jnp.finfo(p.dtype).eps, jnp.stack([ratio, p - q]), 0)
+    rows = _dot(rows.reshape(-1, len(panels.NODES)), _AT_CUTS.astype(p.dtype))
+    (smooth, difference), (left, _), (right, _) = (a.reshape(2, -1) for a in jnp.split(rows, 3, 1))
+    # Either interpolant may dip where the densities do not, but seldom do both.
+    trusted = (left * right < 0) | ((smooth * difference > 0) & (left + right != 0))
+    return jnp.where(trusted, smooth, (left + right) / 2)
 
 
 def _polished(dtype: str, x: jax.Array, spacing: jax.Array, f: _Difference) -> jax.Array:

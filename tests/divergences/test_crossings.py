@@ -36,8 +36,9 @@ def exact(sides):
     )
 
 
-def distance(sides):
-    found = jb.tv(*(jb.Mixture(D.Normal(loc, scale), weights) for loc, scale, weights in sides))
+def distance(sides, budget=None):
+    pair = (jb.Mixture(D.Normal(loc, scale), weights) for loc, scale, weights in sides)
+    found = jb.tv(*pair, num_samples=budget)
     return found.value, found
 
 
@@ -63,9 +64,16 @@ def test_values_and_gradients(tune, device, wide):
         gradients, found = jax.device_get(step(sides.astype(float)))
     values, slopes = map(np.array, zip(*map(exact, sides), strict=True))
     assert (found.status == 0).all() and (abs(found.value - values) <= found.stderr).all()
-    assert found.stderr.max() < (1e-11 if wide else 1e-5)
+    assert found.value == approx(values, abs=1e-12 if wide else 1e-6)
     units = np.stack([sides[:, :, 1], sides[:, :, 1], sides[:, :, 2]], 2)
     np.testing.assert_allclose(gradients * units, slopes * units, atol=1e-4)
+
+
+def test_the_error_covers_a_budget_that_is_too_small():
+    sides = np.stack([random_sides(seed) for seed in range(40)])
+    found = jax.jit(jax.vmap(lambda sides: distance(sides, 64)[1]))(sides)
+    assert (abs(found.value - np.array([exact(pair)[0] for pair in sides])) <= found.stderr).all()
+    assert set(found.status.tolist()) == {jb.Status.OK, jb.Status.NOT_CONVERGED}
 
 
 def test_hundreds_of_crossings():
