@@ -1,4 +1,6 @@
-"""Steps around four faults of jaxlib 0.10.2 on the CPU, in any code that is staged.
+"""Steps around faults of jaxlib on the CPU, in any code that is staged.
+
+Version 0.12 multiplies a matrix by one vector several times more slowly than by two. As for 0.10.2:
 
 - It can give wrong numbers, past the first thousand rows or so, when it fuses a narrow matrix
   product or a sum of products with a later step.
@@ -24,7 +26,7 @@ from jaxbound.core import logarithm
 _SAFE_ROWS = 512
 _UNSHARED_TERMS = 8192
 _UNSHARED_OPERATIONS = 200_000
-_FEW_PRODUCTS = 2**14
+_FEW_ENTRIES = 2**14
 _FEW_LOGS = 512  # These are not worth the time to compile a polynomial.
 _SHORT_ROW = 16  # XLA vectorises along the last axis only.
 
@@ -76,13 +78,11 @@ def _two_rows(primitive: Any, *operands: jax.Array, **params: Any) -> jax.Array:
     free = [a.ndim - len(s) - len(b) for a, s, b in zip(operands, summed, batch, strict=True)]
     side = free.index(min(free))
     vector, matrix = operands[side], operands[1 - side]
-    rows = math.prod(matrix.shape[axis] for axis in batch[1 - side])
-    if (
-        free[side]
-        or not free[1 - side]
-        or matrix.size < _FEW_PRODUCTS * rows
-        or vector.dtype.kind != "f"
-    ):
+    entries = math.prod(
+        size for axis, size in enumerate(matrix.shape) if axis not in batch[1 - side]
+    )
+    floats = jnp.issubdtype(vector.dtype, jnp.floating)
+    if free[side] or not (free[1 - side] and floats) or entries < _FEW_ENTRIES:
         return primitive.bind(*operands, **params)
     halves = vector[..., None] * jnp.full(2, 0.5, vector.dtype)
     out = primitive.bind(*((matrix, halves) if side else (halves, matrix)), **params)

@@ -42,6 +42,19 @@ def test_a_narrow_sum_of_products_is_right():
     np.testing.assert_allclose(found, reflect(z, mirror), atol=1e-4)
 
 
+@pytest.mark.parametrize("pattern", ["k,bkn->bn", "bk,bkn->bn", "n,bkn->bk", "bn,bkn->bk"])
+def test_large_products_with_a_vector_are_right_on_either_side(pattern):
+    rng, sizes = np.random.default_rng(0), {"b": 3, "k": 130, "n": 140}
+    first, second, out = pattern.replace("->", ",").split(",")
+    a, b = (rng.normal(size=[sizes[axis] for axis in axes]).astype("f") for axes in (first, second))
+
+    def both(a, b):
+        return jnp.einsum(pattern, a, b), jnp.einsum(f"{second},{first}->{out}", b, a)
+
+    for found in jax.jit(lambda a, b: in_float64(both, a, b))(a, b):
+        np.testing.assert_allclose(found, np.einsum(pattern, a, b.astype(float)), rtol=1e-6)
+
+
 def test_a_shared_scale_counts_each_coordinate_once():
     """Its gradient sums a broadcast over two axes, where threads raced in about half of calls."""
 
