@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxbound.core.staging import largest
 from jaxbound.optimize.basis import Basis, fit_basis
 from jaxbound.optimize.logistic import Logistic, dot, fit_logistic
+from jaxbound.optimize.loop import select
 from jaxbound.optimize.rows import at_most
 
 _OFF = 1e9
@@ -124,12 +126,12 @@ def predict_folds(
         model: "linear", "nonlinear", or "auto" for both forms in that order.
     """
 
-    def fit_each(design: jax.Array, ridge: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def fit_each(design: jax.Array, ridge: jax.Array, wanted: Any = True) -> Any:
         def fit(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
             logistic = fit_logistic(design, labels, weights, ridge)
             return logistic(design), logistic.converged
 
-        return jax.lax.map(fit, weights)
+        return jax.lax.map(fit, jnp.where(wanted, weights, 0))
 
     def linear() -> tuple[jax.Array, jax.Array]:
         return fit_each(x, jnp.zeros(0))
@@ -140,7 +142,12 @@ def predict_folds(
     if model == "nonlinear":
         return _stacked([(*fit_each(basis(x), ridge), bent)], clear)
     straight = linear()
-    best = jax.lax.cond(bent, lambda: fit_each(basis(x), ridge), lambda: straight)
+
+    def curved() -> tuple[jax.Array, jax.Array]:
+        """Under `vmap`, a member that stays linear fits no rows here, which ends at once."""
+        return select(bent, fit_each(basis(x), ridge, bent), straight)
+
+    best = jax.lax.cond(largest(bent), curved, lambda: straight)
     return _stacked([(*straight, False), (*best, bent)], clear)
 
 

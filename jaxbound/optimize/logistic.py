@@ -1,6 +1,6 @@
 """Ridge logistic regression, solved to convergence and differentiable in its data."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
+from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
 
 dot = partial(jnp.dot, precision="highest")
 
 _SAMPLED_STEPS, _MOST_STEPS = 7, 60
+_FEW_COLUMNS, _MANY_ROWS = 32, 1024
 
 # Under `vmap` these solve one system at a time. In jaxlib 0.10.2 a batch of triangular solves waits
 # for the thread pool that it runs on, so several batches at once can hang.
@@ -52,8 +54,7 @@ def fit_logistic(
     """
     total = jnp.maximum(jnp.sum(weights), 1e-30)
     # The two sums share no product, which XLA would write out in full.
-    mean = _pull(x, weights)[:-1] / total
-    square = jnp.sum((weights / total)[:, None] * x * x, axis=0)
+    mean, square = _pull(x, weights)[:-1] / total, _column_sums(weights / total, x, x)
     # The excess over the variance outweighs rounding, and pins a constant column to zero.
     variance = 1.0001 * square - mean**2 + (square == 0)
     # The intercept's slight penalty keeps it finite when all labels agree.
@@ -67,7 +68,10 @@ def fit_logistic(
 
     def solve(_: Any, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)
-        return _newton(x, labels, weights, penalty, square, (beta, logits), rough)
+        # A batch of searches would take both sides of each branch, and wait for its slowest.
+        newton = partial(_newton, rough=rough)
+        newton = sequential_vmap(newton) if _on_cpu() else newton
+        return newton(x, labels, weights, penalty, square, (beta, logits))
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
         hessian = jax.jacfwd(hessian_times)(jnp.zeros_like(penalty))
@@ -89,9 +93,29 @@ def _logits(x: jax.Array, beta: jax.Array) -> jax.Array:
 
 
 def _pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
-    """Σ residual · (x, 1). On a CPU, XLA's fused sum is three times as fast as its `dot`."""
+    """Σ residual · (x, 1)."""
     residuals = unfused(residuals)  # Their cotangent is a narrow product with `x`.
-    return jnp.append(jnp.sum(residuals[:, None] * x, axis=0), jnp.sum(residuals))
+    return jnp.append(_column_sums(residuals, x), jnp.sum(residuals))
+
+
+def _column_sums(weights: jax.Array, *tables: jax.Array) -> jax.Array:
+    """The weighted sum of each column of the tables' product.
+
+    On a CPU, XLA's fused sum is three times as fast as its `dot`. But it is vectorised only along
+    a row, so short rows are laid side by side, eight at a time.
+    """
+    sums = jnp.sum(reduce(jnp.multiply, tables, weights[:, None]), axis=0)
+    whole, width = len(weights) // 8 * 8, len(sums)
+    if width >= _FEW_COLUMNS or whole < _MANY_ROWS or not _on_cpu():
+        return sums
+    weights, x = jax.lax.stop_gradient((weights, reduce(jnp.multiply, tables)))
+    pairs = unfused(dot(weights[:whole].reshape(-1, 8).T, x[:whole].reshape(-1, 8 * width)))
+    rest = unfused(dot(weights[whole:], x[whole:]))
+    return graft(jnp.trace(pairs.reshape(8, 8, width)) + rest, sums)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _exact_pull(x: jax.Array, residuals: jax.Array) -> jax.Array:
@@ -197,7 +221,8 @@ def _newton(
         goal = jnp.maximum(jnp.where(stalled, close, exact), enough)
         return (count < _MOST_STEPS) & (decrement > goal)
 
-    far = jnp.asarray(jnp.inf, x.dtype)
+    # With no rows, only the penalty is left, and it is least at zero.
+    far = jnp.where(weights.any() | start[0].any(), jnp.inf, 0).astype(x.dtype)
     state = (0, *start, jnp.diag(penalty) if rough else None, far, far)
     _, beta, *_, decrement = jax.lax.while_loop(unfinished, step, state)
     return beta, decrement / close

@@ -197,7 +197,8 @@ def _stack(tables: list[_Table], matrices: list[Any], encoding: Encoding) -> tup
     if not is_concrete(matrices, encoding):
         for table in filter(lambda table: is_concrete(table.data), tables):
             _check_finite(table)
-        x = (jnp.concatenate(matrices).astype(float) - encoding.centre) / encoding.spread
+        parts = [(jnp.asarray(m, float) - encoding.centre) / encoding.spread for m in matrices]
+        x = jnp.concatenate(parts)
         return x, flag(~jnp.all(jnp.isfinite(x)), Status.INVALID_DATA)
 
     out = _aligned_empty(sum(map(len, matrices)), len(encoding.centre))

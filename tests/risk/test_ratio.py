@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxbound as jb
 from benchmarks.timing import scratch_mib
+from jaxbound.optimize.classifier import predict_folds
 
 KEY = jax.random.key(0)
 
@@ -160,6 +161,35 @@ def test_a_batch_of_fits_solves_one_system_at_a_time():
     lowered = jax.jit(slopes).trace(np.ones(7)).lower(lowering_platforms=("cpu",)).as_text()
     solves = re.findall(r"trsm.*-> tensor<(\w+)>", lowered)
     assert solves and set(solves) == {"3x1xf32"}
+
+
+def test_a_batch_of_long_narrow_tables_agrees_with_scikit_learn():
+    """The rows are summed eight at a time, and these leave five over."""
+    rng = np.random.default_rng(0)
+    sources, target = rng.normal(size=(2, 1002, 3)), rng.normal(0.4, 1, (1003, 3))
+    target[-5:] += 3
+    found = jax.jit(jax.vmap(lambda x: jb.density_ratio(x, target, key=KEY)(target[:9])))(sources)
+    for source, weights in zip(sources, found, strict=True):
+        x = StandardScaler().fit_transform(np.vstack([source, target]))
+        model = LogisticRegression(class_weight="balanced", tol=1e-8)
+        logits = model.fit(x, np.arange(2005) >= 1002).decision_function(x[1002:1011])
+        np.testing.assert_allclose(np.log(weights), logits, atol=1e-4)
+
+
+def test_each_member_of_a_batch_takes_its_own_form():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(3000, 1)))
+    truth = np.stack([2 * x[:, 0], 2 * x[:, 0] ** 2 - 2])
+    labels, rows = np.float32(1 / (1 + np.exp(-truth))), np.arange(3000)
+
+    def predict(labels):
+        return predict_folds(x, labels, jnp.ones((1, 3000)), rows % 3 == 0, KEY, "auto")
+
+    labels[0] += 0.1 * np.exp(-8 * x[:, 0] ** 2) * (rows % 3 > 0)  # A bend that validation refutes.
+    found = jax.jit(jax.vmap(predict))(labels)
+    assert found.nonlinear[:, 1].tolist() == [False, True] and found.converged.all()
+    np.testing.assert_array_equal(found.logits[0, 1], found.logits[0, 0])
+    assert np.median(abs(found.logits[1, 1, 0] - truth[1])) < 0.1
 
 
 def test_memory_is_linear_in_the_rows():
