@@ -14,7 +14,6 @@ from jaxbound.core import (
     Result,
     Rule,
     Status,
-    as_floats,
     choose,
     is_concrete,
     optional_key,
@@ -192,9 +191,8 @@ def neighbourhood(
     status = 0
     for name, (value, rule) in given.items():
         if value is not None or name == "epsilon":
-            value = as_floats(name, value, ndim=0)
-            status = status | rule.check(name, value, Status.INVALID_SETTING)
-            values[name] = value
+            values[name], fault = rule.scalar(name, value, Status.INVALID_SETTING)
+            status |= fault
     values, status = _broadcast(values, d.status, status)
     model = choose("model", model, _METHODS)
     return Neighbourhood(d, **values, status=status, model=model, nested=bool(nested))

@@ -94,3 +94,12 @@ def concentration_terms(
     if (target := rows.target_predictions) is not None:
         terms["target_sampling"] = deviation(target, 1, len(target), delta / 2)
     return terms
+
+
+def concentration_end(
+    rows: Rows, end: str, *, estimate: jax.Array, **budget: Any
+) -> tuple[jax.Array, Terms]:
+    """One end, and the terms between `estimate` and it. `budget` goes to `concentration_terms`."""
+    terms = concentration_terms(rows, end, **budget)
+    terms["truncation"] = jnp.maximum(terms["truncation"], 0)
+    return estimate + (1 if end == "upper" else -1) * sum(terms.values()), terms

@@ -11,6 +11,7 @@ from jax.scipy.special import ndtri
 
 from jaxbound.core import Status, choose, flag, need_key, poison, whole_number
 from jaxbound.optimize.classifier import balance, is_second, misses_shift, predict_folds
+from jaxbound.optimize.loop import select
 from jaxbound.optimize.tables import read_tables
 from jaxbound.risk.diagnostics import MISSED_SHIFT, diagnose
 from jaxbound.risk.folds import Groups, Split, read_groups, split
@@ -21,7 +22,7 @@ from jaxbound.risk.inputs import (
     aligned,
     check_row_order,
     read_scale,
-    read_setting,
+    read_settings,
 )
 from jaxbound.risk.ratio import odds
 from jaxbound.risk.reach import allowances, outside_support, unreached_rows
@@ -76,7 +77,7 @@ def estimate_risk(
     key = need_key(key, "split the rows into folds")
     folds = whole_number("folds", folds, least=2, most=100)
     scale, scale_status = read_scale(loss_range)
-    delta, delta_status = read_setting("delta", delta)
+    (delta,), delta_status = read_settings(delta=delta)
     check_row_order(source_x=source_x, losses=losses, source_groups=source_groups)
     check_row_order(target_x=target_x, target_groups=target_groups)
     (losses,), (target_losses,) = aligned(losses=losses), aligned(target_losses=target_losses)
@@ -196,7 +197,7 @@ def _cross_checked(simple: RiskReport, best: RiskReport) -> RiskReport:
         _widened(simple, best), status=simple.status | (best.status & Status.POOR_OVERLAP)
     )
     refuted = (simple.estimate < best.lower) | (simple.estimate > best.upper)
-    return jax.tree.map(partial(jnp.where, refuted), best, kept)
+    return select(refuted, best, kept)
 
 
 def _estimates(
@@ -221,7 +222,7 @@ def _estimates(
 def _widen_if_poor(report: RiskReport) -> RiskReport:
     """Under poor overlap the normal approximation fails, so take in the finite-sample interval."""
     poor = (report.status & Status.POOR_OVERLAP) > 0
-    return jax.tree.map(partial(jnp.where, poor), _widened(report, report.interval(0.0)), report)
+    return select(poor, _widened(report, report.interval(0.0)), report)
 
 
 def _widened(report: RiskReport, other: Any) -> RiskReport:

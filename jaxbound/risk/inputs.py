@@ -141,7 +141,12 @@ _SETTINGS = {
 }
 
 
-def read_setting(name: str, value: Any) -> tuple[Any, Any]:
-    """A numeric setting as a float scalar, and its status."""
-    rule, bit = _SETTINGS[name]
-    return rule.scalar(name, value, bit)
+def read_settings(**given: Any) -> tuple[list[Any], Any]:
+    """Numeric settings as float scalars, in the order given, and their status."""
+    settings, status = [], 0
+    for name, value in given.items():
+        rule, bit = _SETTINGS[name]
+        setting, fault = rule.scalar(name, value, bit)
+        settings.append(setting)
+        status |= fault
+    return settings, status

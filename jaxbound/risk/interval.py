@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxbound.core import Result, Status, choose, flag, poison, result, static, table
 from jaxbound.risk.betting import betting_end
-from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
+from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_end
 from jaxbound.risk.diagnostics import Diagnostics, diagnose, status_note, visible_ratio_error
 from jaxbound.risk.estimators import estimate_from
 from jaxbound.risk.inputs import (
@@ -19,7 +19,7 @@ from jaxbound.risk.inputs import (
     aligned,
     read_rows,
     read_scale,
-    read_setting,
+    read_settings,
 )
 from jaxbound.risk.threshold import best_on_grid
 
@@ -144,12 +144,10 @@ def target_risk(
     if method == "bernstein" and any(len(column) < 2 for column in jax.tree.leaves(rows)):
         raise ValueError("method='bernstein' needs at least 2 rows in each sample, for a variance.")
     (target_losses,) = aligned(target_losses=target_losses)
-    ratio_error, ratio_status = read_setting("ratio_error", ratio_error)
-    delta, delta_status = read_setting("delta", delta)
-    status = scale_status | rows_status | ratio_status | delta_status
-    status |= scale.check(target_losses=target_losses)
+    (ratio_error, delta), status = read_settings(ratio_error=ratio_error, delta=delta)
+    status |= scale_status | rows_status | scale.check(target_losses=target_losses)
     if tau is not None:
-        tau, tau_status = read_setting("tau", tau)
+        (tau,), tau_status = read_settings(tau=tau)
         status |= tau_status
     return certify(rows, scale, ratio_error, delta, tau, target_losses, status, method, side)
 
@@ -237,14 +235,8 @@ def _bound(
     budget |= {"method": method, "n": n, "thresholds": _THRESHOLDS if tau is None else 1}
     if tau is None:
         tau = best_on_grid(rows, jnp.geomspace(1, 2 * n**0.5, _THRESHOLDS), side, budget)[0]
-    estimate = estimate_from(rows, tau)
-
-    def concentrate(end: str) -> tuple[jax.Array, Terms]:
-        terms = concentration_terms(rows, end, tau=tau, **budget)
-        terms["truncation"] = jnp.maximum(terms["truncation"], 0)
-        return estimate + (1 if end == "upper" else -1) * sum(terms.values()), terms
-
-    return tau, estimate, {end: concentrate(end) for end in ends}
+    budget |= {"estimate": estimate_from(rows, tau), "tau": tau}
+    return tau, budget["estimate"], {end: concentration_end(rows, end, **budget) for end in ends}
 
 
 def _standard_error(rows: Rows, tau: Any) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxbound.core import Result, Status, choose, is_concrete, poison, result, s
 from jaxbound.core.status import INVALID
 from jaxbound.risk.concentration import DEVIATIONS
 from jaxbound.risk.diagnostics import Diagnostics, status_note
-from jaxbound.risk.inputs import SIDES, Rows, Scale, read_setting
+from jaxbound.risk.inputs import SIDES, Rows, Scale, read_settings
 from jaxbound.risk.interval import TargetRisk, certify
 
 _SHOWN_BUDGETS = (0.0, 0.05, 0.2)
@@ -78,7 +78,7 @@ class RiskReport(Result):
         """
         choose("method", method, ("betting", *DEVIATIONS))
         choose("side", side, SIDES)
-        ratio_error, status = read_setting("ratio_error", ratio_error)
+        (ratio_error,), status = read_settings(ratio_error=ratio_error)
         status |= self.status & (INVALID | Status.SHIFT_VIOLATED | Status.POOR_OVERLAP)
         settings = (ratio_error, self.delta, None, None, status, method, side)
         return certify(self.held_out, self.loss_range, *settings)
@@ -97,7 +97,7 @@ class RiskReport(Result):
             side: As in `interval`. "upper" spends all of δ on this question, and allows more.
         """
         choose("side", side, ("both", "upper"))
-        level, status = read_setting("level", level)
+        (level,), status = read_settings(level=level)
         return _largest_budget(dataclasses.replace(self, notes=()), level, status, method, side)
 
     def __str__(self) -> str:

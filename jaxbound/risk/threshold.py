@@ -11,7 +11,15 @@ from jaxbound.core import Result, choose, poison, result, static, table
 from jaxbound.optimize.loop import descend
 from jaxbound.risk.concentration import DEVIATIONS, Terms, concentration_terms
 from jaxbound.risk.estimators import importance_weighted
-from jaxbound.risk.inputs import SIDES, UNIT_RANGE, Rows, Scale, read_rows, read_scale, read_setting
+from jaxbound.risk.inputs import (
+    SIDES,
+    UNIT_RANGE,
+    Rows,
+    Scale,
+    read_rows,
+    read_scale,
+    read_settings,
+)
 
 _CURVE_POINTS = 40
 _STEPS = 18
@@ -86,11 +94,8 @@ def select_threshold(
     rows, rows_status = read_rows(Rows(losses, weights, source_predictions), scale)
     if len(rows.losses) < 2:
         raise ValueError("losses needs at least 2 tuning rows.")
-    ratio_error, ratio_status = read_setting("ratio_error", ratio_error)
-    delta, delta_status = read_setting("delta", delta)
-    n, n_status = read_setting("n", n)
-    status = scale_status | rows_status | ratio_status | delta_status | n_status
-    return _select(rows, scale, ratio_error, n, delta, status, method, side)
+    settings, status = read_settings(ratio_error=ratio_error, n=n, delta=delta)
+    return _select(rows, scale, *settings, status | scale_status | rows_status, method, side)
 
 
 @partial(jax.jit, static_argnames=("method", "side"))

@@ -28,7 +28,7 @@ from jaxbound.optimize.loop import Descent, descend, optax_stepper
 from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.optimize.rows import shuffled
 from jaxbound.risk import TargetRisk, importance_weighted, target_risk
-from jaxbound.risk.concentration import DEVIATIONS, concentration_terms
+from jaxbound.risk.concentration import DEVIATIONS, concentration_end
 from jaxbound.risk.inputs import (
     UNIT_RANGE,
     Rows,
@@ -36,7 +36,7 @@ from jaxbound.risk.inputs import (
     check_row_order,
     read_rows,
     read_scale,
-    read_setting,
+    read_settings,
 )
 from jaxbound.training.optimizers import FEW, MOST_STEPS, default_adam, fisher_scales
 from jaxbound.training.trees import Packed, pack, split_parameters
@@ -75,21 +75,17 @@ def risk_loss(
     if len(rows.losses) < 2:
         raise ValueError("losses needs at least 2 rows.")
     n = len(rows.losses) if n is None else n
-    given = {"tau": tau, "ratio_error": ratio_error, "delta": delta, "n": n}
-    settings = {}
-    for name, value in given.items():
-        settings[name], setting_status = read_setting(name, value)
-        status |= setting_status
-    return _upper(rows, scale, settings, status | rows_status, method)
+    settings, faults = read_settings(tau=tau, ratio_error=ratio_error, delta=delta, n=n)
+    return _upper(rows, scale, settings, status | rows_status | faults, method)
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _upper(rows: Rows, scale: Scale, settings: Any, status: Any, method: str) -> jax.Array:
-    rows, settings = poison((rows.map_losses(scale.to_unit), settings), status)
-    terms = concentration_terms(rows, "upper", method=method, **settings)
-    terms["truncation"] = jnp.maximum(terms["truncation"], 0)
-    estimate = importance_weighted(rows.losses, rows.weights, tau=settings["tau"])
-    return poison(scale.from_unit(estimate + sum(terms.values())), status)
+    rows, (tau, ratio_error, delta, n) = poison((rows.map_losses(scale.to_unit), settings), status)
+    budget = {"method": method, "tau": tau, "ratio_error": ratio_error, "delta": delta, "n": n}
+    estimate = importance_weighted(rows.losses, rows.weights, tau=tau)
+    upper, _ = concentration_end(rows, "upper", estimate=estimate, **budget)
+    return poison(scale.from_unit(upper), status)
 
 
 @result
@@ -160,8 +156,8 @@ def fit_risk(
     rows, weights = _columns(rows, weights)
     scale, status = read_scale(loss_range)
     status |= NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
+    (ratio_error, delta), _ = read_settings(ratio_error=ratio_error, delta=delta)
     settings = {"ratio_error": ratio_error, "delta": delta}
-    settings = {name: read_setting(name, value)[0] for name, value in settings.items()}
     OPEN_UNIT.check("holdout", float(holdout), Status.INVALID_SETTING)
     count = round(float(holdout) * len(weights))
     if not 1 <= count <= len(weights) - 2:
