@@ -9,7 +9,6 @@ from numpyro.distributions import Distribution
 
 from jaxbound.core import UNIT, Status, as_floats, poison
 from jaxbound.distributions import Mixture
-from jaxbound.distributions.boxes import unbox
 from jaxbound.divergences import Estimate, tv
 from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
@@ -70,11 +69,9 @@ def expected_convergence(
 
 @jax.jit
 def _mean_error(question: Question) -> Estimate:
-    found = measure(question, only_errors=True)
+    found = measure(question, ("errors",))
     value, stderr = ((found.weights * terms.errors).sum() for terms in (found.terms, found.stderr))
-    method = "qmc" if unbox(question.boxes["source"]).event_shape else "quadrature"
-    method = "exact" if found.terms.bias is None else method
-    return Estimate(value, stderr, found.status, "expected_convergence", method)
+    return Estimate(value, stderr, found.status, "expected_convergence", found.method)
 
 
 def bayesian_transfer(decomposition: Decomposition, convergence: Any) -> Decomposition:

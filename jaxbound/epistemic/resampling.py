@@ -121,9 +121,8 @@ def _resample(
 
     def replicate(keys: jax.Array) -> Any:
         new = list(map(_redrawn, old, populations, keys))
-        found = measure(
-            question.about(**dict(zip(names, map(box, new), strict=True))), ("deviations",)
-        )
+        boxes = dict(zip(names, map(box, new), strict=True))
+        found = measure(question.about(**boxes), ("pairs", "deviations"))
         terms = found.terms._replace(errors=given.terms.errors).summary(found.weights)
         source_moves, gap_moves = tv(old[0], new[0], **options).value.mean(), jnp.zeros(())
         if len(names) == 2:  # The change in source - target, as a distance between mixtures.

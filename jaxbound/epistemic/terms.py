@@ -22,6 +22,7 @@ from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
 from jaxbound.divergences.api import options_for
 from jaxbound.divergences.closed_forms import closed_form
+from jaxbound.divergences.deterministic import is_discrete
 from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.methods import Options, estimate
 from jaxbound.epistemic import cells
@@ -71,14 +72,16 @@ class Question:
         return dataclasses.replace(self, boxes=self.boxes | boxes)
 
 
-class Answer(NamedTuple):
-    """What `measure` finds. `weights` are those of the tasks that `errors` refers to."""
+@result
+class Answer:
+    """What `measure` finds, and by which method. `weights` are those of the tasks in `errors`."""
 
     terms: Terms
     stderr: Terms
     weights: jax.Array
     least_probability: Any
     status: jax.Array
+    method: str = static()
 
 
 _PAIRS = (
@@ -106,16 +109,14 @@ def ask(
     return Question(boxes, edges, optional_key(key), options, coded)
 
 
-@functools.partial(jax.jit, static_argnames=("by_task", "only_errors"))
-def measure(
-    question: Question, by_task: tuple[str, ...] = tuple(_ORIGINS), only_errors: bool = False
-) -> Answer:
-    """Every term. Each of `by_task` is half of the work, and one that is left out is None.
+@functools.partial(jax.jit, static_argnums=1)
+def measure(question: Question, wanted: tuple[str, ...] = ("pairs", *_ORIGINS)) -> Answer:
+    """The terms that are `wanted`, and None for the others.
 
-    With `only_errors`, so is every other term if the errors have a closed form.
+    "pairs" are the terms between the named distributions. "errors" and "deviations" are each half
+    of the work, and one of them must be wanted. The errors alone may have a closed form.
     """
-    by_task = ("errors",) if only_errors else by_task
-    return in_float64(lambda question: _measure(question, by_task, only_errors), question)
+    return in_float64(lambda question: _measure(question, wanted), question)
 
 
 def repeat(function: Callable[[Any], Any], rows: Any, like: Question) -> Any:
@@ -133,7 +134,7 @@ def repeat(function: Callable[[Any], Any], rows: Any, like: Question) -> Any:
     return map_members(function, [Batch(rows, jax.tree.leaves(rows)[0].shape[:1])], group=group)
 
 
-def _measure(question: Question, by_task: tuple[str, ...], only_errors: bool) -> Answer:
+def _measure(question: Question, wanted: tuple[str, ...]) -> Answer:
     boxes, edges, key, options = question.boxes, question.edges, question.key, question.options
     last = "target" if "target" in boxes else "source"
     names: list[str] = [name for name in ("predictor", "best", "source", "target") if name in boxes]
@@ -170,10 +171,13 @@ def _measure(question: Question, by_task: tuple[str, ...], only_errors: bool) ->
     def index(name: str) -> int:
         return names.index(name if name in names else "source")
 
-    exact = only_errors and _has_formula(batches["predictor"].law, batches[last].law)
-    pairs = [] if exact else [(index(a), index(b)) for a, b in _PAIRS]
-    origins = [_ORIGINS[name] for name in by_task]
-    points, sampled = math.prod(shape), shared.is_sampled([b.law for b in batches.values()])
+    formula = wanted == ("errors",) and _has_formula(batches["predictor"].law, batches[last].law)
+    pairs = [] if formula else [(index(a), index(b)) for a, b in _PAIRS]
+    origins = {name: origin for name, origin in _ORIGINS.items() if name in wanted}
+    laws = [batch.law for batch in batches.values()]
+    points, sampled = math.prod(shape), shared.is_sampled(laws)
+    exact = formula or (is_discrete(laws) and not sampled)
+    method = "exact" if exact else "qmc" if sampled else "quadrature"
     if sampled:  # Covariate points share the budget, since their errors average out.
         budget = (options.budget or 2**14 * len(names)) // points
         options = options._replace(budget=max(budget, 16 * len(names)))
@@ -181,22 +185,24 @@ def _measure(question: Question, by_task: tuple[str, ...], only_errors: bool) ->
     def at_point(*args: Any) -> Any:
         *laws, key = args
         valid = jnp.stack([law.valid() for law in laws]).all()
-        if exact:
+        if formula:
             each = jax.vmap(lambda task: estimate(TV, [laws[0], task], None, options))
             found = each(laws[-1].stacks[0])
             return shared.Distances(found.value, found.stderr, jnp.array(True)), valid
-        return shared.distances(laws[:-1], laws[-1], pairs, origins, key, options), valid
+        return shared.distances(
+            laws[:-1], laws[-1], pairs, [*origins.values()], key, options
+        ), valid
 
     keys = key if key is None or shape == () else jax.random.split(key, shape)
-    size = sum(leaf.size for batch in batches.values() for leaf in jax.tree.leaves(batch.law))
-    work = (options.budget if sampled else 1 if exact or edges is not None else 1024) or 1
+    size = sum(leaf.size for leaf in jax.tree.leaves(laws))
+    work = (options.budget if sampled else 1 if formula or edges is not None else 1024) or 1
     found = map_members(
         at_point, list(batches.values()), keys, group=2**22 * points // (size * work)
     )
     (values, errors, settled), valid = Batch(found, shape).reshape((points,)).law
     errors = jnp.linalg.norm(errors, axis=0) / points if sampled else errors.mean(0)
     bad = ~valid.all()
-    values = spoil(values.mean(0), bad, [batch.law for batch in batches.values()])
+    values = spoil(values.mean(0), bad, laws)
     weights = [unbox(boxes[name]).as_blend(dtype).law.weights for name in ("source", last)]
     unweighable = ~jnp.isfinite(jnp.concatenate(weights, axis=None)).all()
     unbinnable = edges is not None and jnp.isnan(edges).any()
@@ -205,17 +211,17 @@ def _measure(question: Question, by_task: tuple[str, ...], only_errors: bool) ->
     status |= flag(~bad & ~(converged & settled.all()), Status.NOT_CONVERGED)
 
     def as_terms(flat: jax.Array) -> Terms:
-        rows = flat[len(pairs) :].reshape(len(by_task), -1)
+        rows = flat[len(pairs) :].reshape(len(origins), -1)
         rows = rows[:, mixture.positions] if len(batches[last].law.stacks) > 1 else rows
-        found: Any = dict.fromkeys(_ORIGINS) | dict(zip(by_task, rows, strict=True))
-        between: Any = [None] * len(_PAIRS) if exact else flat[: len(pairs)]
+        found: Any = dict.fromkeys(_ORIGINS) | dict(zip(origins, rows, strict=True))
+        between: Any = flat[: len(pairs)] if "pairs" in wanted else [None] * len(_PAIRS)
         return Terms(*between, **found)
 
     predictor = batches["predictor"].law
     tabular = isinstance(predictor, Table) and isinstance(simplify(batches[last]).law, Table)
     least = predictor.probs.min() if tabular else None
     stderr = as_terms(jax.lax.stop_gradient(errors))
-    return Answer(as_terms(values), stderr, mixture.weights, least, status)
+    return Answer(as_terms(values), stderr, mixture.weights, least, status, method)
 
 
 def _has_formula(predictor: Any, tasks: Any) -> bool:

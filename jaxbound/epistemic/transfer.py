@@ -1,5 +1,6 @@
 """Negative transfer: when predictors that fit the source better do worse on the target."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -129,9 +130,8 @@ def _measure_each(question: Question, predictors: list[Box]) -> Answer:
     """An answer for each predictor, along a leading axis. Like predictors share one program."""
 
     def one(row: Any) -> Answer:
-        return measure(question.about(predictor=row[1]), ("errors",))._replace(
-            least_probability=None
-        )
+        found = measure(question.about(predictor=row[1]), ("pairs", "errors"))
+        return dataclasses.replace(found, least_probability=None, method="")  # These may differ.
 
     def many(members: list[int]) -> Answer:
         stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(predictors[i] for i in members))

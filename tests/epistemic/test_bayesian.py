@@ -189,6 +189,12 @@ def test_expected_convergence_of_normals_is_exact():
     assert slope == pytest.approx(-weights @ (np.sign(loc) * slopes).mean(1), rel=1e-5)
 
 
+def test_expected_convergence_names_a_sum_exact_as_tv_does():
+    probs, best = np.array([[0.2, 0.8], [0.9, 0.1]]), dist.Categorical(np.array([0.5, 0.5]))
+    found = jb.expected_convergence(jb.Mixture(dist.Categorical(probs)), best)
+    assert found.method == "exact" and found.value == pytest.approx(0.35)
+
+
 def test_everything_lowers_for_a_gpu():
     def everything(probs, loc, key):
         tasks, p = finite.tasks(probs), finite.categorical(probs[0])
