@@ -21,12 +21,15 @@ from jaxbound.core import (
     table,
     whole_number,
 )
+from jaxbound.distributions.boxes import box
 from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.decomposition import METHODS
 from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.epistemic.terms import ask, measure, repeat
 from jaxbound.optimize.loop import descend, optax_stepper
 from jaxbound.training.fitting import Fit, fit
+from jaxbound.training.losses import TAIL_METHODS
 from jaxbound.training.trees import Packed, pack, split_parameters
 from jaxbound.training.weighted import WeightedSource
 
@@ -165,12 +168,18 @@ def _search(
     spacing = (high - middle) / (_STARTS - 2)
     optimizer = optimizer or optax.sign_sgd(lambda step: 0.4 * spacing * 0.05 ** (step / steps))
     model = jax.tree_util.Partial(_call, family, rest)
+    # D is symmetric, and a target's barycenter is the cheaper one to reweight.
+    swapped = ask(fixed_tuning.barycenter, fixed_tuning, fixed.tasks, None, key, None)
     absent: Any = None  # The caller puts back the tasks, with their labels.
 
     def ideal(log_tau: jax.Array) -> jax.Array:
-        """The margin if the predictor were the barycenter itself."""
+        """The margin if the predictor were the barycenter itself, up to a constant."""
         tasks = fixed.at(jnp.exp(log_tau))
-        return decompose(tasks.barycenter, tasks, fixed_tuning, key=key).margin(fixed_delta, method)
+        if method in TAIL_METHODS:
+            terms = decompose(tasks.barycenter, tasks, fixed_tuning, key=key)
+            return terms.margin(fixed_delta, method)
+        moved = swapped.about(target=box(tasks.barycenter))
+        return measure(moved, ("pairs", "errors")).terms.shift  # Only D depends on τ.
 
     def paths(excess: _Curve) -> _Curve:
         def loss(log_tau: jax.Array, _: jax.Array) -> tuple[jax.Array, _Curve]:
@@ -180,7 +189,7 @@ def _search(
         def path(start: jax.Array) -> _Curve:
             return descend(loss, start, optax_stepper(optimizer), steps).terms
 
-        return jax.tree.map(jnp.ravel, jax.lax.map(path, starts))
+        return jax.tree.map(jnp.ravel, repeat(path, starts, swapped))
 
     def promising(excess: _Curve, visited: _Curve, left: jax.Array) -> jax.Array:
         """While fits are `left`, a threshold far from any fit gets the benefit of the doubt."""
@@ -197,7 +206,8 @@ def _search(
         log_tau = jnp.where(i < _STARTS, starts[i % _STARTS], later)
         found = fit(model, floats, source.at(jnp.exp(log_tau)), tuning, key=key, delta=delta)
         margin = found.decomposition.margin(delta, method)
-        excess = excess.set(i, log_tau, jax.lax.stop_gradient(margin) - ideal(log_tau))
+        least = ideal(log_tau) if method in TAIL_METHODS else found.decomposition.shift
+        excess = excess.set(i, log_tau, jax.lax.stop_gradient(margin - least))
         bare = dataclasses.replace(found.decomposition, tasks=absent, source=absent)
         return (excess, visited), (margin, dataclasses.replace(found, decomposition=bare))
 
