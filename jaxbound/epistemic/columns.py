@@ -55,6 +55,8 @@ def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], n
     if hasattr(column, "columns"):
         raise ValueError(f"{name} must be one column, but is a table of {list(column.columns)}.")
     rows, places = _compressed(column)
+    if known is None and isinstance(places, np.ndarray):
+        return tuple(rows), places
     try:
         distinct = set(rows)
     except TypeError as error:
@@ -75,7 +77,7 @@ def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], n
 
 
 def _compressed(column: Any) -> tuple[Any, Any]:
-    """Python objects, and where each row is among them. Close integers are listed only once."""
+    """Python objects, and where each row is among them. Close integers come once, in order."""
     if isinstance(getattr(column, "dtype", None), np.dtype) and not np.ma.isMA(column):
         array = np.asarray(column)
         if array.dtype.kind == "i" and array.ndim == 1 and array.size:

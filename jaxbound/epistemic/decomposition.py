@@ -192,14 +192,19 @@ def decompose(
         num_samples: The whole budget of points.
     """
     question = ask(predictor, source, target, best, key, num_samples)
-    found = _summarise(question)
-    raise_if_invalid(found["status"], question.boxes)
+    found = decomposition_of(question, source, target)
+    raise_if_invalid(found.status, question.boxes)
+    return found
+
+
+def decomposition_of(question: Question, source: Tasks, target: Tasks | None) -> Decomposition:
+    """The answer to a question about these tasks. It neither waits for its status nor raises."""
     return Decomposition(
-        **found,
+        **_summarise(question),
         tasks=source if target is None else target,
         source=source,
         held_out=target is not None,
-        has_best=best is not None,
+        has_best="best" in question.boxes,
     )
 
 

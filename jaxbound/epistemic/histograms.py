@@ -1,13 +1,43 @@
 """Counts rows by group and bin, on the host."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbound.core import whole_number
-from jaxbound.epistemic.columns import numbers, require_rows
+from jaxbound.epistemic.columns import codes, numbers, require_rows
 
 MOST_CELLS = 10**8
+
+
+class Tally(NamedTuple):
+    """Rows counted in a table of tasks × outcomes. `cells` is each row's flat index into it."""
+
+    labels: tuple[Any, ...]
+    edges: np.ndarray | None
+    categories: tuple[Any, ...] | None
+    cells: np.ndarray
+    counts: np.ndarray
+
+
+def tally(values: Any, groups: Any, bins: Any, categories: Any) -> Tally:
+    """Counts the rows of each group by outcome. The arguments are those of `Tasks.from_data`."""
+    if (bins is None) == (categories is None):
+        raise ValueError("Give either bins, for numbers, or categories, for labels.")
+    labels, task = codes("groups", groups)
+    edges = None
+    if bins is None:
+        categories, outcome = codes("values", values, categories)
+        size = len(categories)
+    else:
+        edges = as_edges("bins", quantile_edges(values, bins) if np.ndim(bins) == 0 else bins)
+        outcome, size = _bin_of(numbers("values", values), edges), len(edges) + 1
+    require_rows(values=outcome, groups=task)
+    if len(labels) * size > MOST_CELLS:
+        raise ValueError(f"{len(labels):,} groups in {size:,} bins exceed {MOST_CELLS:,} counts.")
+    cells = task * size + outcome
+    counts = np.bincount(cells, minlength=len(labels) * size).reshape(-1, size)
+    return Tally(labels, edges, categories, cells, counts)
 
 
 def quantile_edges(values: Any, bins: int) -> np.ndarray:
@@ -33,16 +63,8 @@ def as_edges(name: str, edges: Any) -> np.ndarray:
     return edges
 
 
-def bin_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _bin_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """The bin of each value. Among few edges, comparing with all is far faster than a search."""
     if len(edges) > 127:
         return np.searchsorted(edges, values, side="right")
     return sum((values >= edge).view(np.int8) for edge in edges)  # type: ignore[return-value]
-
-
-def count(task: np.ndarray, outcome: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """How many rows each task has with each outcome."""
-    require_rows(values=outcome, groups=task)
-    if shape[0] * shape[1] > MOST_CELLS:
-        raise ValueError(f"{shape[0]:,} groups in {shape[1]:,} bins exceed {MOST_CELLS:,} counts.")
-    return np.bincount(task * shape[1] + outcome, minlength=shape[0] * shape[1]).reshape(shape)

@@ -82,7 +82,8 @@ class NormalInverseGamma(dist.Distribution):
         With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
         learner, for whom it describes how σ² varies between tasks.
         """
-        x = as_floats("x", columns.matrix("x", x) if is_concrete(x) else x, ndim=2)
+        is_matrix = isinstance(x, np.ndarray | jax.Array) and x.ndim == 2
+        x = as_floats("x", x if is_matrix or not is_concrete(x) else columns.matrix("x", x), ndim=2)
         y = as_floats("y", columns.numbers("y", y) if is_concrete(y) else y, ndim=1)
         if x.shape != (len(y), len(self.loc)):
             raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")

@@ -91,23 +91,15 @@ class Tasks:
             weights: "equal" for each task, or "pooled" for weights in proportion to their rows.
             population: As in `Tasks`.
         """
-        if (bins is None) == (categories is None):
-            raise ValueError("Give either bins, for numbers, or categories, for labels.")
-        labels, task = columns.codes("groups", groups)
-        edges = None
-        if bins is None:
-            categories, outcome = columns.codes("values", values, categories)
-            size = len(categories)
-        else:
-            bins = histograms.quantile_edges(values, bins) if np.ndim(bins) == 0 else bins
-            edges = histograms.as_edges("bins", bins)
-            outcome = histograms.bin_of(columns.numbers("values", values), edges)
-            size = len(edges) + 1
-        counts = histograms.count(task, outcome, (len(labels), size))
-        shares = dist.Categorical(probs=counts / counts.sum(1, keepdims=True), validate_args=False)
-        tasks = cls(shares, _weights(weights, task), population=population, labels=labels)
-        tasks.edges, tasks.counts = edges, counts
-        tasks.categories = None if categories is None else tuple(categories)
+        tally = histograms.tally(values, groups, bins, categories)
+        return cls._from_tally(tally, weights, population)
+
+    @classmethod
+    def _from_tally(cls, tally: histograms.Tally, weights: str, population: bool) -> "Tasks":
+        sizes = tally.counts.sum(1)
+        shares = dist.Categorical(probs=tally.counts / sizes[:, None], validate_args=False)
+        tasks = cls(shares, _weights(weights, sizes), population=population)
+        tasks.labels, tasks.edges, tasks.categories, _, tasks.counts = tally
         return tasks
 
     @classmethod
@@ -149,8 +141,8 @@ class Tasks:
         else:
             classes, y = columns.codes("y", y, categories)
         models = conditionals.fit(x, y, task, at, len(classes or ()), float(prior_rows))
-        tasks = cls(models, _weights(weights, task), population=population, labels=labels)
-        tasks.covariates, tasks.categories = at, classes
+        tasks = cls(models, _weights(weights, np.bincount(task)), population=population)
+        tasks.labels, tasks.covariates, tasks.categories = labels, at, classes
         return tasks
 
     @classmethod
@@ -247,5 +239,5 @@ def require_tasks(name: str, value: Any) -> Tasks:
     return value
 
 
-def _weights(kind: str, task: np.ndarray) -> np.ndarray | None:
-    return np.bincount(task) if choose("weights", kind, ("equal", "pooled")) == "pooled" else None
+def _weights(kind: str, sizes: np.ndarray) -> np.ndarray | None:
+    return sizes if choose("weights", kind, ("equal", "pooled")) == "pooled" else None

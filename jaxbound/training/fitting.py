@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from numpyro.distributions import Distribution
 
@@ -15,7 +13,6 @@ from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
-    as_floats,
     choose,
     flag,
     is_concrete,
@@ -28,9 +25,10 @@ from jaxbound.core import (
 )
 from jaxbound.distributions.boxes import box, unbox
 from jaxbound.divergences.api import raise_if_invalid
-from jaxbound.epistemic import Decomposition, Tasks, decompose
-from jaxbound.epistemic.decomposition import METHODS
+from jaxbound.epistemic import Decomposition, Tasks
+from jaxbound.epistemic.decomposition import METHODS, decomposition_of
 from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.epistemic.terms import ask
 from jaxbound.training.losses import TAIL_METHODS, make_reference, near_noise_floor
 from jaxbound.training.objective import Objective, Tail
 from jaxbound.training.optimizers import MOST_STEPS
@@ -140,9 +138,8 @@ def fit(
         if not callable(function) and (name == "family" or function is not None):
             raise TypeError(f"{name} must be a function of the parameters, but got {function!r}.")
     choose("method", method, METHODS)
-    delta, weight = as_floats("delta", delta, ndim=0), as_floats("weight", weight, ndim=0)
-    status = OPEN_UNIT.check("delta", delta, Status.INVALID_DELTA)
-    status |= NON_NEGATIVE.check("weight", weight, Status.INVALID_SETTING)
+    delta, delta_status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
+    weight, weight_status = NON_NEGATIVE.scalar("weight", weight, Status.INVALID_SETTING)
     plan = _plan(optimizer, steps, warm_start, restarts, batch_size, task_batch, progress)
     if plan.noisy and method in TAIL_METHODS:
         raise ValueError(f"A minibatch would bias method={method!r}, which needs all the errors.")
@@ -156,20 +153,23 @@ def fit(
         tail = Tail(source.unlabelled(), target and target.unlabelled(), delta, method)
     objective = Objective(pack(family), pack(nll), rest, weight, reference, tail)
     outcome = train(objective, floats, train_key, plan)
-    if is_concrete(outcome.status) and np.any(
-        np.asarray(outcome.status) & Status.INVALID_PARAMETERS
-    ):
+
+    # The checks come last, so that these calls are queued while training runs.
+    question = ask(unbox(outcome.predictor), source, target, best, report_key, None)
+    terms = decomposition_of(question, source, target)
+    margin = terms.margin(delta, method)
+    statuses = delta_status | weight_status, terms.status
+    floats, history, status = _summary(
+        outcome, margin, terms.convergence, weight, statuses, method in TAIL_METHODS
+    )
+    if is_concrete(outcome.status) and int(outcome.status) & Status.INVALID_PARAMETERS:
         given = {"family(params)": outcome.predictor} | ({} if best is None else {"best": best})
         raise_if_invalid(outcome.status, {name: box(unbox(d)) for name, d in given.items()})
         raise ValueError("The loss or its gradient is not finite at params. Check nll and family.")
+    raise_if_invalid(terms.status, question.boxes)
 
-    terms = decompose(unbox(outcome.predictor), source, target, best=best, key=report_key)
-    margin = terms.margin(delta, method)
     if tail:
         status |= flag(near_noise_floor(terms.tasks), Status.NEAR_NOISE_FLOOR)
-    floats, history, status = _summary(
-        outcome, margin, terms.convergence, weight, status | terms.status, method in TAIL_METHODS
-    )
     seen = method in TAIL_METHODS and target is not None and not target.population
     terms = dataclasses.replace(terms, trained_on=seen)
     notes = ("It was trained on the target tasks, so no margin on them is a guarantee.",) * seen
@@ -224,11 +224,11 @@ def _plan(
 
 @jax.jit(static_argnums=5)
 def _summary(
-    outcome: Outcome, margin: Any, convergence: Any, weight: Any, status: Any, tail: bool
+    outcome: Outcome, margin: Any, convergence: Any, weight: Any, statuses: Any, tail: bool
 ) -> Any:
     """The parameters, the history with the margin's constant terms put back, and the status."""
     run, offset = outcome.descent, 0 if tail else margin - convergence
     history = run.terms | {"loss": run.losses + weight * offset}
     history["margin"] += offset
-    status = jnp.asarray(status | outcome.status)
+    status = statuses[0] | statuses[1] | outcome.status
     return poison(run.params, status), history, status

@@ -11,12 +11,14 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from jaxbound.core import (
+    OPEN_UNIT,
     UNIT,
     Rule,
     Status,
-    as_floats,
+    choose,
     is_concrete,
     need_key,
+    optional_key,
     poison,
     result,
     whole_number,
@@ -25,10 +27,12 @@ from jaxbound.distributions.batch import common_shape
 from jaxbound.distributions.boxes import Box, box, box_distribution, unbox
 from jaxbound.distributions.law import CONTINUOUS
 from jaxbound.divergences import tv
-from jaxbound.divergences.api import options_for
+from jaxbound.divergences.api import options_for, raise_if_invalid
 from jaxbound.epistemic import Decomposition, Tasks, decompose, noise_floor
 from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.decomposition import METHODS, decomposition_of
 from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.epistemic.terms import Question, ask
 from jaxbound.training.reference import Reference, reference_to
 
 TAIL_METHODS = ("quantile", "cvar")
@@ -68,21 +72,35 @@ def margin_loss(
         key: A random key. Only multivariate distributions need one.
         num_samples: The whole budget of points.
     """
-    delta = as_floats("delta", delta, ndim=0)
+    delta, method = OPEN_UNIT.read("delta", delta, ndim=0), choose("method", method, METHODS)
     if method not in TAIL_METHODS and _pays_to_split(predictor, source):
         centre = source.barycenter if best is None else best
         offset = _at_centre(centre, source, target, best, key, num_samples).margin(delta, method)
         convergence = tv(predictor, centre, key=key, num_samples=num_samples).value
         if convergence.shape == source.barycenter.batch_shape:  # Or else `decompose` says why not.
             return offset + convergence.mean()
-    terms = decompose(predictor, source, target, best=best, key=key, num_samples=num_samples)
-    if method in TAIL_METHODS and is_concrete(terms.tasks) and _known_to_be_noise(terms.tasks):
+    question = ask(predictor, source, target, best, key, num_samples)
+    tasks = source if target is None else target
+    margin, status = _margin(question, delta, method, tasks.population)
+    raise_if_invalid(status, question.boxes)
+    if method in TAIL_METHODS and is_concrete(tasks) and _known_to_be_noise(tasks):
         warnings.warn(
             f"The tasks' errors are near the noise floor, so method={method!r} trains on the "
             "sampling noise of their histograms. Use the default method, or fewer bins.",
             stacklevel=2,
         )
-    return terms.margin(delta, method)
+    return margin
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _margin(question: Question, delta: Any, method: str, population: bool) -> Any:
+    """The margin and the status, in one call. `population` is that of the tasks in the margin."""
+    sides = {
+        name: Tasks.from_mixture(unbox(question.boxes[name]), population=population)
+        for name in {"source", "target"} & set(question.boxes)
+    }
+    terms = decomposition_of(question, sides["source"], sides.get("target"))
+    return terms.margin(delta, method), terms.status
 
 
 def _pays_to_split(predictor: Any, source: Any) -> bool:
@@ -202,11 +220,10 @@ def make_reference(
 ) -> Reference:
     """What C measures the distance to: `best`, or else the source barycenter."""
     centre = box_distribution("best", source.barycenter if best is None else best)
-    key = None if key is None else need_key(key, "sample")
     sides = [tasks.barycenter.batch_shape for tasks in (source, target) if tasks is not None]
     shape = common_shape(source=sides[0], target=sides[-1])
     edges = shared_edges(source, target)
-    return reference_to(centre, edges, key, shape, options_for("auto", num_samples))
+    return reference_to(centre, edges, optional_key(key), shape, options_for("auto", num_samples))
 
 
 def _indices(points: Any, shape: tuple[int, ...]) -> Any:

@@ -19,8 +19,8 @@ from jaxbound.core import (
     result,
 )
 from jaxbound.distributions import Mixture
-from jaxbound.epistemic import Tasks, columns
-from jaxbound.epistemic.histograms import bin_of
+from jaxbound.epistemic import Tasks
+from jaxbound.epistemic.histograms import tally
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.risk.inputs import check_row_order
 
@@ -59,22 +59,21 @@ class WeightedSource:
     ) -> "WeightedSource":
         """One weight for each row, within its task's histogram. The rest is as in `from_data`."""
         check_row_order(values=values, groups=groups, weights=weights)
-        tasks = Tasks.from_data(values, groups, bins=bins, categories=categories)
-        labels, task = columns.codes("groups", groups)
-        if bins is None:
-            outcome = columns.codes("values", values, tasks.categories)[1]
-        else:
-            outcome = bin_of(columns.numbers("values", values), tasks.edges)
-        weights = _read_weights(weights, len(task), "row")
-        if is_concrete(weights) and not (totals := np.bincount(task, weights)).all():
-            raise ValueError(f"weights are zero on every row of task {labels[totals.argmin()]!r}.")
-        return cls(tasks, weights, task * tasks.counts.shape[1] + outcome)
+        rows = tally(values, groups, bins, categories)
+        weights = _read_weights(weights, len(rows.cells), "row")
+        if is_concrete(weights):
+            totals = np.bincount(rows.cells, weights, rows.counts.size).reshape(rows.counts.shape)
+            if not (weighted := totals.any(1)).all():
+                label = rows.labels[weighted.argmin()]
+                raise ValueError(f"weights are zero on every row of task {label!r}.")
+        return cls(Tasks._from_tally(rows, "equal", False), weights, rows.cells)
 
     def at(self, tau: Any) -> Tasks:
         """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""
         tau, status = POSITIVE.scalar("tau", tau, Status.INVALID_SETTING)
         if self.cells is None:
-            return self.tasks.reweighted(_of_tasks(self.weights, tau, status, self.tasks.weights))
+            before = self.tasks.raw_weights
+            return self.tasks.reweighted(_of_tasks(self.weights, tau, status, before))
         tasks = copy.copy(self.tasks)
         tasks.barycenter = _of_rows(self.weights, tau, status, self.cells, tasks.barycenter)
         return tasks
@@ -82,7 +81,7 @@ class WeightedSource:
 
 @jax.jit
 def _of_tasks(weights: jax.Array, tau: jax.Array, status: Any, before: jax.Array) -> jax.Array:
-    return before * poison(jnp.minimum(weights, tau), status)
+    return before / before.sum() * poison(jnp.minimum(weights, tau), status)
 
 
 @jax.jit
