@@ -12,7 +12,7 @@ import numpy as np
 from jaxbound.core import result, static
 from jaxbound.core.gradients import graft, hold_if, safe_log
 from jaxbound.distributions.finite import Table, pick
-from jaxbound.distributions.forms import elliptical, is_normal, with_form, within_range
+from jaxbound.distributions.forms import elliptical, elliptical_name, with_form, within_range
 from jaxbound.distributions.kernels import log_add, map_blocks, summed_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
 from jaxbound.distributions.mixing import Form, log_mix, split_weights
@@ -190,7 +190,7 @@ class Normals(NamedTuple):
 
 def made_of_normals(law: Law) -> bool:
     """Whether `law`, or each law of a batch, is a normal or a mixture of one stack of normals."""
-    return is_normal(_only_stack(law))
+    return elliptical_name(_only_stack(law)).endswith("Normal")
 
 
 def as_normals(law: Law) -> Normals:

@@ -136,28 +136,27 @@ def elliptical(stack: Law, size: int) -> tuple[jax.Array, jax.Array, jax.Array |
 
     A factor is K × d where it is diagonal, and otherwise K × d × d. Other families give None.
     """
-    if not isinstance(leaf := _leaf(stack), Family):
+    if not (name := elliptical_name(stack)):
         return None
-    d, name = leaf.dist, builtin_name(leaf.dist)
-    if name in ("Normal", "StudentT"):
-        factor = jnp.reshape(d.scale, (size, -1))
-    elif name in ("MultivariateNormal", "MultivariateStudentT") and leaf is stack:
+    d = _leaf(stack).dist
+    if name.startswith("Multivariate"):
         factor = jnp.tril(d.scale_tril).reshape(size, *d.scale_tril.shape[-2:])
     else:
-        return None
+        factor = jnp.reshape(d.scale, (size, -1))
     loc = jnp.broadcast_to(jnp.reshape(d.loc, (size, -1)), factor.shape[:2])
     df = None if name.endswith("Normal") else jnp.reshape(d.df, (size, -1)).astype(float)
     return loc.astype(float), factor.astype(float), df
 
 
-def is_normal(stack: Law) -> bool:
-    """Whether `elliptical` finds normal components."""
+def elliptical_name(stack: Law) -> str:
+    """The family's name, if it is one that `elliptical` reads, and otherwise ""."""
     leaf = _leaf(stack)
     name = builtin_name(leaf.dist) if isinstance(leaf, Family) else ""
-    return name == "Normal" or (name == "MultivariateNormal" and leaf is stack)
+    bare = name.removeprefix("Multivariate") if leaf is stack else name
+    return name if bare in ("Normal", "StudentT") else ""
 
 
-def _leaf(stack: Law) -> Law:
+def _leaf(stack: Law) -> Any:
     return _leaf(stack.factors) if isinstance(stack, Product) else stack
 
 

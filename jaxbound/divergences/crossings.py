@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import erf
 
-from jaxbound.core.gradients import graft
+from jaxbound.core.gradients import clamp, graft
 from jaxbound.core.staging import sum_over
 from jaxbound.distributions.blend import as_normals, made_of_normals
 from jaxbound.distributions.kernels import tuning
@@ -33,6 +33,8 @@ _RIGHT = np.searchsorted(panels.NODES, _CUTS - 1e-9)
 # Takes a panel's nodes to its interpolant at each cut, and then to the node on either side.
 _AT_CUTS = np.hstack([panels.interpolation(_CUTS), np.eye(9)[:, _LEFT], np.eye(9)[:, _RIGHT]])
 _MOST_WINDOWS = 2**13
+_FEW = 32  # So few components cost little in float64, which parts laws that all but agree.
+_VAST = 1e9  # Distances in widths are held below this, so that float32 does not overflow.
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -53,7 +55,7 @@ class _Search(NamedTuple):
     windows: jax.Array
     last: jax.Array  # log(p/q) just before `at`.
     crossings: jax.Array
-    found: jax.Array  # Rows of: a crossing, the jump of s there, and the spacing of the cuts.
+    found: jax.Array  # Rows of: a crossing, the jump of s there, and bounds on its place.
     error: jax.Array
 
 
@@ -69,22 +71,26 @@ def total_variation(
     p, q = map(as_normals, laws)
     sides = zip(p, q._replace(weights=-q.weights), strict=True)
     f = _Difference(*(jnp.concatenate([a.ravel(), b.ravel()]) for a, b in sides))
-    search = _search(jax.lax.stop_gradient(f), len(p.weights), budget, dtype)
-    # Most pairs cross once or twice, so take few crossings at a time.
+    work = "float64" if len(f.loc) <= _FEW else dtype
+    grid = _REACH_AND_STRIDE[dtype]
+    search = _search(jax.lax.stop_gradient(f), len(p.weights), budget, grid, work)
+    # Most pairs cross once or twice, and XLA keeps a step on one thread only while it is small.
     together = min(max(tuning().block // (512 * len(f.loc)), 2), 64)
     room = len(search.found) - together
 
     def some(i: jax.Array, found: jax.Array, f: _Difference) -> jax.Array:
-        return _gain(dtype, jax.lax.dynamic_slice_in_dim(found, i * together, together).T, f)
+        return _gain(work, jax.lax.dynamic_slice_in_dim(found, i * together, together).T, f)
 
     value = sum_over(some, -(-jnp.minimum(search.crossings, room) // together), search.found, f)
     error = search.error + (search.crossings > room) + 16 * jnp.finfo(dtype).eps
     return value, jnp.minimum(error, 1)
 
 
-def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Search:
+def _search(
+    f: _Difference, from_p: int, budget: int | None, grid: tuple[float, float], dtype: str
+) -> _Search:
     """Finds the jumps of s. The first `from_p` components are those of p."""
-    reach, stride = _REACH_AND_STRIDE[dtype]
+    reach, stride = grid
     size = tuning().panels if budget is None else min(max(budget // 9, 8), tuning().panels)
     most = _MOST_WINDOWS if budget is None else max(budget // (9 * size), 1)
     nodes, cuts = (_across(size, points) for points in (panels.NODES, _CUTS))
@@ -99,7 +105,9 @@ def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Sea
         stop = jnp.where(s.windows + 1 < most, stop, end)
         length, inside = stop - at, ahead & (starts < stop)
         rows = at - f.loc, length, length * (jnp.abs(f.weights) + 1e-14)  # Zero has a side, too.
-        first, growth, height = (jnp.where(inside, row / width, 0).astype(dtype) for row in rows)
+        first, growth, height = (
+            jnp.where(inside, jnp.clip(row / width, -_VAST, _VAST), 0).astype(dtype) for row in rows
+        )
         z = first[:, None] + growth[:, None] * nodes.astype(dtype)
         terms = jnp.exp(-z * z / 2)
         sides = np.repeat(np.eye(2, dtype=dtype), [from_p, len(z) - from_p], 1)
@@ -107,16 +115,18 @@ def _search(f: _Difference, from_p: int, budget: int | None, dtype: str) -> _Sea
         before = jnp.append(s.last, after[:-1])
         jumps = jnp.sign(after) - jnp.sign(before)
         roots = at + length * (cuts - np.diff(cuts, prepend=0) * after / (after - before))
+        # Past its window, a crossing may not move: a far narrower component may lie there.
+        bounds = (jnp.clip(roots + way * length / len(cuts), at, stop) for way in (-1, 1))
         counts = s.crossings + jnp.cumsum(jumps != 0, dtype=jnp.int32)
         found = s.found.at[jnp.where(jumps != 0, counts - 1, len(s.found))].set(
-            jnp.stack([roots, jumps, jnp.full_like(roots, length / len(cuts))], 1), mode="drop"
+            jnp.stack([roots, jumps, *bounds], 1), mode="drop"
         )
         doubt = jnp.minimum(length / (size * _HOPELESS * f.scale), 1) ** 9
         error = s.error + jnp.where(inside, jnp.abs(f.weights) * doubt, 0).sum()
         return _Search(stop, s.windows + 1, after[-1], counts[-1], found, error)
 
     # K normals cross fewer than 2K times. Where p and q agree, rounding adds some more.
-    found, zero = jnp.zeros((256 * (len(width) // 64 + 2), 3)), jnp.int32(0)
+    found, zero = jnp.zeros((256 * (len(width) // 64 + 2), 4)), jnp.int32(0)
     start = _Search(starts.min(), zero, jnp.zeros((), dtype), zero, found, jnp.zeros(()))
     return jax.lax.while_loop(lambda s: (s.at < end) & (s.windows < most), window, start)
 
@@ -128,40 +138,43 @@ def _across(size: int, points: np.ndarray) -> np.ndarray:
 
 def _log_ratio_at_cuts(p: jax.Array, q: jax.Array) -> jax.Array:
     """log(p/q), from its values at the nodes. Unlike p - q, it keeps its digits in the tails."""
-    ratio = jnp.log((p + 1e-30) / (q + 1e-30))
-    rows = jnp.where(jnp.abs(ratio) > 8 * jnp.finfo(p.dtype).eps, jnp.stack([ratio, p - q]), 0)
-    rows = _dot(rows.reshape(-1, len(panels.NODES)), _AT_CUTS.astype(p.dtype))
+    p, q = (density.reshape(-1, len(panels.NODES)) + 1e-25 for density in (p, q))
+    ratio = jnp.log(p / q)
+    differs = jnp.abs(ratio).max(1, keepdims=True) > 4 * jnp.finfo(p.dtype).eps
+    rows = jnp.where(differs, jnp.stack([ratio, p - q]), 0)
+    rows = _dot(jax.lax.collapse(rows, 0, 2), _AT_CUTS.astype(p.dtype))
     (smooth, difference), (left, _), (right, _) = (a.reshape(2, -1) for a in jnp.split(rows, 3, 1))
     # Either interpolant may dip where the densities do not, but seldom do both.
     trusted = (left * right < 0) | ((smooth * difference > 0) & (left + right != 0))
     return jnp.where(trusted, smooth, (left + right) / 2)
 
 
-def _polished(dtype: str, x: jax.Array, spacing: jax.Array, f: _Difference) -> jax.Array:
-    """One step of Newton's method, wherever it is shorter than `spacing`."""
-    z, rate = f.standardised(x, dtype), jnp.minimum(spacing[:, None] / f.scale, 1e9).astype(dtype)
+def _polished(dtype: str, x: jax.Array, bounds: jax.Array, f: _Difference) -> jax.Array:
+    """One step of Newton's method within `bounds`, where the crossing is simple enough for it."""
+    z, spacing = f.standardised(x, dtype), bounds[1] - bounds[0]
+    rate = jnp.minimum(spacing[:, None] / f.scale, _VAST).astype(dtype)
     terms, weights = jnp.exp(-z * z / 2) * rate, f.weights.astype(dtype)
     value, slope = _dot(terms, weights), -_dot(terms * z * rate, weights)
-    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1e-12)
-    return x - spacing * jnp.where(simple, value / jnp.where(simple, slope, 1), 0)
+    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1 / _VAST)
+    step = jnp.where(simple, value / jnp.where(simple, slope, 1), 0)
+    return clamp(x - spacing * step, *bounds)
 
 
 def _gain_at(dtype: str, x: jax.Array, jumps: jax.Array, f: _Difference) -> jax.Array:
-    """-½ Σ jump × F(x). All the jumps add up to zero, so each CDF may be less one half."""
+    """-½ Σ jump × F(x). The weights add up to zero, so each CDF may be less one half."""
     centred = erf(f.standardised(x, dtype) / math.sqrt(2)) / 2
     return -(_dot(jumps.astype(dtype), centred) @ f.weights) / 2
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _gain(dtype: str, crossings: jax.Array, f: _Difference) -> jax.Array:
-    x, jumps, spacing = crossings
-    return _gain_at(dtype, _polished(dtype, x, spacing, f), jumps, f)
+    return _gain_at(dtype, _polished(dtype, crossings[0], crossings[2:], f), crossings[1], f)
 
 
 @_gain.defjvp
 def _gain_jvp(dtype: str, primals: Any, tangents: Any) -> Any:
     """F is level at a crossing, whose motion therefore enters only the higher derivatives."""
-    (x, jumps, spacing), f = primals
-    x = _polished(dtype, x, spacing, f)
-    x = graft(x, _polished(dtype, x, spacing, f))
-    return jax.jvp(functools.partial(_gain_at, dtype, x, jumps), (f,), tangents[1:])
+    crossings, f = primals
+    x = _polished(dtype, crossings[0], crossings[2:], f)
+    x = graft(x, _polished(dtype, x, crossings[2:], f))
+    return jax.jvp(functools.partial(_gain_at, dtype, x, crossings[1]), (f,), tangents[1:])

@@ -10,6 +10,7 @@ from jaxbound.core import Status, flag, merge, need_key, result, static
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.core.results import Result, table
 from jaxbound.core.staging import flatten
+from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.law import Law, take
 from jaxbound.distributions.wrappers import Image, Product
 from jaxbound.divergences import crossings, deterministic, sampling
@@ -96,7 +97,9 @@ def points_held(integrand: Integrand, laws: list[Any], options: Options) -> int:
         case "qmc" | "mc":
             return size * (options.budget or 2**15)
         case "crossings":
-            return 2**12 + 144 * sum(sum(getattr(law, "sizes", [1])) for law in laws)
+            return 2**12 + 9 * tuning().panels * sum(
+                sum(getattr(law, "sizes", [1])) for law in laws
+            )
         case "sum" | "quadrature":
             return 2**14 + size * sum(trait.atoms or 0 for trait in traits)
     return 1

@@ -179,7 +179,7 @@ def _extrapolate(logs: jax.Array, probes: jax.Array, t: jax.Array) -> jax.Array:
     u, v, w = jnp.split(probes[:, :3], 3, -1)
     slope = (b - a) / (v - u)
     bend = ((c - b) / (w - v) - slope) / (w - u)
-    bend = jnp.where(bend < -1e-6, bend, 0)
+    bend = jnp.where(bend * (v - u) ** 2 < -1e-6, bend, 0)  # Any less may be rounding.
     return jnp.where(usable, jnp.maximum(a + (t - u) * (slope + bend * (t - v)), VANISHING), first)
 
 

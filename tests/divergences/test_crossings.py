@@ -54,14 +54,16 @@ def random_sides(seed):
 
 
 @pytest.mark.parametrize(
-    ("device", "wide"), [("cpu", False), ("accelerator", False), ("cpu", True)]
+    ("device", "wide", "copies"),
+    [("cpu", False, 1), ("cpu", False, 4), ("accelerator", False, 4), ("cpu", True, 1)],
 )
-def test_values_and_gradients(tune, device, wide):
+def test_values_and_gradients(tune, device, wide, copies):
+    """With copies there are enough components for the work to be in float32."""
     tune(device)
     sides = np.stack([random_sides(seed) for seed in range(40)])
     with jax.enable_x64(wide):
-        step = jax.jit(jax.vmap(jax.grad(distance, has_aux=True)))
-        gradients, found = jax.device_get(step(sides.astype(float)))
+        gradient = jax.grad(lambda sides: distance(jnp.tile(sides, copies)), has_aux=True)
+        gradients, found = jax.device_get(jax.jit(jax.vmap(gradient))(sides.astype(float)))
     values, slopes = map(np.array, zip(*map(exact, sides), strict=True))
     assert (found.status == 0).all() and (abs(found.value - values) <= found.stderr).all()
     assert found.value == approx(values, abs=1e-12 if wide else 1e-6)
@@ -74,6 +76,16 @@ def test_the_error_covers_a_budget_that_is_too_small():
     found = jax.jit(jax.vmap(lambda sides: distance(sides, 64)[1]))(sides)
     assert (abs(found.value - np.array([exact(pair)[0] for pair in sides])) <= found.stderr).all()
     assert set(found.status.tolist()) == {jb.Status.OK, jb.Status.NOT_CONVERGED}
+
+
+def test_a_crossing_of_wide_components_does_not_step_over_a_spike():
+    sides = np.float32([[[0, 1e-4], [1e-4, 1], [1, 1]], [[0, -1e-4], [3e-4, 1], [1, 1]]])
+    assert distance(sides)[0] == approx(exact(sides)[0], abs=1e-6)
+
+
+def test_mixtures_that_all_but_agree_keep_their_gradient():
+    sides = np.float32([[[1e-7, 2], [1, 1], [1, 1]], [[0, 2], [1, 1], [1, 1]]])
+    assert jax.grad(distance, has_aux=True)(sides)[0][0, 0, 0] == approx(stats.norm.pdf(0) / 2)
 
 
 def test_hundreds_of_crossings():
