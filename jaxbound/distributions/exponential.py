@@ -13,7 +13,7 @@ from jaxbound.distributions import supports
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.law import ATOM, VANISHING, all_of_row
-from jaxbound.distributions.mixing import Form
+from jaxbound.distributions.mixing import Form, product
 
 # An infinite η or T is held at the first size, so that a zero cancels it. A sum past the second
 # is taken to be infinite.
@@ -50,13 +50,13 @@ def exponential_form(leaf: Family, offsets: jax.Array) -> Form | None:
     natural, statistics = _FAMILIES[name]
     constant, *rest = (jnp.reshape(a, (len(offsets), -1)) for a in natural(leaf.dist))
     columns = [constant.sum(1) + offsets, jnp.ones_like(offsets)]
-    coefficients = _held(jnp.column_stack([*rest, *columns]))
+    coefficients = _held(jnp.column_stack([*rest, *columns]).T)
     (low, high), discrete = supports.ends(leaf.dist.support), ATOM in leaf.traits.kinds
 
     def inside(x: jax.Array) -> jax.Array:
         return (x >= low) & (x <= high) & ((x % 1 == 0) if discrete else jnp.isfinite(x))
 
-    def terms(coefficients: jax.Array, points: Any) -> jax.Array:
+    def factorise(coefficients: jax.Array, points: Any) -> tuple[jax.Array, jax.Array]:
         x = points[0].reshape(len(points[0]), -1).T
         x = jax.lax.stop_gradient(x) if discrete else x
         kept = inside(x).all(0)
@@ -64,16 +64,17 @@ def exponential_form(leaf: Family, offsets: jax.Array) -> Form | None:
         regular = functools.reduce(jnp.logical_and, map(jnp.isfinite, exact), kept)
         smooth = statistics(jnp.where(regular, x, 0.5))
         features = graft(_held(jnp.vstack(exact)), jnp.vstack(smooth))
-        features = jnp.vstack([features, jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)])
-        logs = jnp.matmul(coefficients, features, precision="highest")
-        # Past this a tangent would overflow float32, and 0 × inf would follow.
-        return graft(logs, jnp.where(jnp.abs(logs) < 1e30, logs, 0))
+        return coefficients, jnp.vstack([features, jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)])
+
+    def terms(coefficients: jax.Array, points: Any) -> jax.Array:
+        return product(*factorise(coefficients, points))
 
     def finish(out: jax.Array, points: Any) -> jax.Array:
         least = jnp.where(all_of_row(inside(points[0])) & (not discrete), VANISHING, -jnp.inf)
         return jnp.where(jnp.abs(out) > _INFINITE, jnp.where(out > 0, jnp.inf, least), out)
 
-    return Form(coefficients, None, terms, 2 * sum(coefficients.shape), finish=finish)
+    cost = 2 * sum(coefficients.shape)
+    return Form(coefficients, None, terms, cost, factorise=factorise, finish=finish)
 
 
 def _held(array: jax.Array) -> jax.Array:

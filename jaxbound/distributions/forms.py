@@ -26,7 +26,7 @@ from jaxbound.distributions.exponential import exponential_form
 from jaxbound.distributions.family import CORNER, Family, rounded_abs
 from jaxbound.distributions.kernels import settled, tuning
 from jaxbound.distributions.law import Law
-from jaxbound.distributions.mixing import Form
+from jaxbound.distributions.mixing import Form, product
 from jaxbound.distributions.wrappers import Product
 
 # The expansion loses about 8 roundings of the squared distance, in widths, from the centre.
@@ -97,9 +97,15 @@ def with_form(
     centre, reach = _centre(jax.lax.stop_gradient(shape))
 
     def by_product(inner: str, shape: _Shape) -> Any:
-        params = _expand(shape, centre)
-        terms = functools.partial(_product, inner, dtype, shape.whiten.ndim == 3)
-        return use(Form((centre, *params), None, terms, size + params[0].shape[1]))
+        params = (centre, *_expand(shape, centre))
+        factorise = functools.partial(_factorise, inner, shape.whiten.ndim == 3)
+
+        def terms(params: Any, points: Any) -> jax.Array:
+            out = product(*factorise(params, points)).astype(dtype)
+            return out if shape.power is None else _from_square(out, *cast(params[2:], dtype))
+
+        linear = factorise if shape.power is None else None
+        return use(Form(params, None, terms, size + len(params[1]), factorise=linear))
 
     inners = ["float64"] if tuning().wide_products or dtype == "float64" else []
     if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
@@ -247,16 +253,13 @@ def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
         second, first = precision[:, i, j] * (2 - (i == j)), (precision * loc[:, None]).sum(2)
     constant = (first * loc).sum(1, keepdims=True)
     if shape.power is None:
-        return jnp.hstack([-second / 2, first, shape.peak[:, None] - constant / 2]), None, None
-    return jnp.hstack([second, -2 * first, constant]), shape.peak, shape.power
+        return jnp.hstack([-second / 2, first, shape.peak[:, None] - constant / 2]).T, None, None
+    return jnp.hstack([second, -2 * first, constant]).T, shape.peak, shape.power
 
 
-def _product(inner: str, dtype: str, full: bool, params: Any, points: Any) -> jax.Array:
-    centre, coefficients, peak, power = params
+def _factorise(inner: str, full: bool, params: Any, points: Any) -> tuple[jax.Array, jax.Array]:
+    centre, coefficients = params[:2]
     x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner).T
     i, j = np.triu_indices(len(centre))
     features = jnp.vstack([x[i] * x[j] if full else x * x, x, jnp.ones_like(x[:1])])
-    out = jnp.matmul(coefficients.astype(inner), features, precision="highest").astype(dtype)
-    if power is None:
-        return out
-    return _from_square(out, peak.astype(dtype), power.astype(dtype))
+    return coefficients.astype(inner), features

@@ -1,5 +1,6 @@
 """The hot loop: log Σₖ wₖ exp(lₖ(x)) for K components and one block of points."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxbound.core import result, static
-from jaxbound.core.gradients import graft
+from jaxbound.core.gradients import graft, moving
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.distributions.kernels import KEPT, settled, tuning
 from jaxbound.distributions.law import VANISHING
+
+_LONG_ROW = 48  # From this many components, a product is faster with a row for each point.
 
 
 @result
@@ -27,6 +30,8 @@ class Form:
     terms: Callable[[Any, Any], jax.Array] = static()
     cost: int = static()  # The entries that one point takes.
     cheap: bool = static(default=False)  # Whether a term is quicker to compute than to store.
+    # (params, points) -> J × K coefficients and J × block features, if the terms are their product.
+    factorise: Callable[[Any, Any], tuple[jax.Array, jax.Array]] | None = static(default=None)
     # (log densities, points) -> the same, with stand-ins for infinity read as such.
     finish: Callable[[jax.Array, Any], jax.Array] = static(default=lambda out, points: out)
 
@@ -34,6 +39,12 @@ class Form:
         """The terms, with all of their derivatives."""
         logs = self.finish(self.terms(self.params, points), points)
         return logs if self.levels is None else graft(logs, logs + self.levels[:, None])
+
+
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left.T @ right`, with no derivative where it is vast: float32 would give 0 × inf there."""
+    logs = jnp.matmul(unfused(left.T), right, precision="highest")
+    return graft(logs, jnp.where(jnp.abs(logs) < 1e30, logs, 0))
 
 
 def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -52,15 +63,20 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
         return (factors[:, None] * _shares(form.terms(params, points), peak, dtype)).sum(0)
 
     factors = presence.astype(dtype) * (1 if form.levels is None else jnp.exp(form.levels))
-    logs = form.terms(form.params, points)
-    ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
-    present = jnp.minimum(jax.lax.stop_gradient(logs), ceiling[:, None])
     if tuning().streaming:
+        present = _present(form.terms(form.params, points), presence[:, None])
         peak, total = (checkpoint_name(row, KEPT) for row in _peak_and_sum(present, dtype))
         recomputed = jax.checkpoint(afresh, prevent_cse=form.cheap)
         total = graft(total, recomputed(form.params, factors, points, peak))
+    elif form.factorise and len(factors) >= _LONG_ROW:
+        coefficients, features = form.factorise(form.params, points)
+        logs = product(features, coefficients)
+        peak = checkpoint_name(_present(logs, presence).max(1), KEPT)
+        shares = _shares(logs, peak[:, None], dtype)
+        total = checkpoint_name(_row_totals(shares, factors, coefficients, features), KEPT)
     else:
-        peak = checkpoint_name(present.max(0), KEPT)
+        logs = form.terms(form.params, points)
+        peak = checkpoint_name(_present(logs, presence[:, None]).max(0), KEPT)
         total = unfused(jnp.matmul(factors, _shares(logs, peak, dtype), precision="highest"))
         total = checkpoint_name(total, KEPT)
     regular = jnp.abs(peak.astype(presence.dtype)) < -VANISHING / 2
@@ -68,10 +84,33 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
     return form.finish(out.astype(presence.dtype), points)
 
 
+def _present(logs: jax.Array, presence: jax.Array) -> jax.Array:
+    ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
+    return jnp.minimum(jax.lax.stop_gradient(logs), ceiling)
+
+
 def _shares(logs: jax.Array, peak: jax.Array, dtype: str) -> jax.Array:
     gaps = (logs - settled(jnp.where(jnp.isfinite(peak), peak, 0))).astype(dtype)
     # Only an absent term can lie far above the peak, and 0 × inf must not arise.
     return jnp.exp(graft(jnp.minimum(gaps, 40), gaps))
+
+
+@jax.custom_jvp
+def _row_totals(shares: jax.Array, factors: jax.Array, c: jax.Array, f: jax.Array) -> jax.Array:
+    """`shares @ factors`, where each row of shares is in proportion to that of exp(fᵀc)."""
+    return unfused((shares * factors).sum(1))
+
+
+@functools.partial(_row_totals.defjvp, symbolic_zeros=True)
+def _row_totals_jvp(primals: Any, tangents: Any) -> Any:
+    """The shares meet just one product, so the backward pass writes no block × K array."""
+    shares, factors, c, f = primals
+    d_factors, d_c, d_f = moving(tangents[1:])
+    pairs = [(factors * a, b) for a, b in [(d_c, f), (c, d_f)] if a is not None and b is not None]
+    pairs.append((0 * factors if d_factors is None else d_factors, jnp.ones(f.shape[1], f.dtype)))
+    left, right = (unfused(jnp.vstack(rows)) for rows in zip(*pairs, strict=True))
+    means = unfused(jnp.einsum("jk,nk->jn", left, shares, precision="highest"))
+    return _row_totals(*primals), (means * right).sum(0).astype(shares.dtype)
 
 
 def _peak_and_sum(logs: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:

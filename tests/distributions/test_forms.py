@@ -32,9 +32,10 @@ def log_density(name, a, b, weights, x):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [(name, "cpu") for name in FAMILIES] + [("gamma", "accelerator")]
+    ("name", "device", "copies"),
+    [(name, "cpu", 1) for name in FAMILIES] + [("gamma", "accelerator", 1), ("gamma", "cpu", 12)],
 )
-def test_values_and_derivatives(name, device, tune):
+def test_values_and_derivatives(name, device, copies, tune):
     tune(device)
     x = np.append(ORDINARY, EXTREME)
     args = [np.float64(a) for a in (A, B, WEIGHTS, x)]
@@ -42,6 +43,7 @@ def test_values_and_derivatives(name, device, tune):
     counted = np.isfinite(expected) & np.isin(x, ORDINARY)
 
     def total(a, b, weights, x):
+        a, b, weights = (jnp.tile(row, copies) for row in (a, b, weights))
         out = jb.Mixture(FAMILIES[name][0](a, b), weights).log_prob(x)
         return jnp.where(counted, out, 0).sum(), out
 
@@ -64,9 +66,10 @@ def test_coordinates_of_an_exponential_family_add_up():
     np.testing.assert_allclose(found, expected - np.log(3), atol=2e-5)
 
 
-def test_derivatives_survive_a_far_tail_and_an_end():
+@pytest.mark.parametrize("size", [2, 50])
+def test_derivatives_survive_a_far_tail_and_an_end(size):
     def density(t, x):
-        return jnp.exp(jb.Mixture(D.Exponential(jnp.full(2, 10 * t))).log_prob(x)).sum()
+        return jnp.exp(jb.Mixture(D.Exponential(jnp.full(size, 10 * t))).log_prob(x)).sum()
 
     x = np.float32([0, 0.1, 1e38])  # The sum is 10 t (1 + e⁻ᵗ).
     bend, slopes = jax.jit(lambda t, x: (jax.hessian(density)(t, x), jax.grad(density, 1)(t, x)))(

@@ -13,7 +13,7 @@ from scipy import special, stats
 import jaxbound as jb
 
 KEY = jax.random.key(0)
-K, N = 40, 300
+K, N = 50, 300
 
 
 def components(family, loc, scale):
@@ -71,7 +71,12 @@ def test_values_and_gradients_keep_float64_accuracy(family, dims, device, tune):
 
 @pytest.mark.parametrize(
     ("family", "dims", "device"),
-    [("normal", 1, "cpu"), ("normal", 2, "accelerator"), ("logistic", 1, "cpu")],
+    [
+        ("normal", 1, "cpu"),
+        ("normal", 2, "cpu"),
+        ("normal", 2, "accelerator"),
+        ("logistic", 1, "cpu"),
+    ],
 )
 def test_a_log_likelihood_has_every_derivative(family, dims, device, tune):
     """A sum over many blocks has a faster gradient, which must serve only where it is right."""
