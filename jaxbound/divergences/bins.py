@@ -43,11 +43,10 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
 
 def _from_tails(law: Law, edges: jax.Array) -> jax.Array:
     upper, logs = log_tails(law, edges)
+    upper = jnp.pad(upper, 1, constant_values=(False, True))
+    logs = jnp.pad(logs, 1, constant_values=-jnp.inf)
     # A bin on one side of the median is the difference of two tails, and one across it is the rest.
     a, b, across = logs[:-1], logs[1:], upper[1:] & ~upper[:-1]
     outer, inner = jnp.where(upper[:-1], a, b), jnp.where(upper[:-1], b, a)
     share = -jnp.expm1(jnp.where(across, a, inner - outer)) - jnp.where(across, jnp.exp(b), 0)
-    between = jnp.where(across, 0, outer) + jnp.log(jnp.maximum(share, LEAST_MASS))
-    ends = jnp.stack([logs[0], logs[-1]])
-    ends = jnp.where(jnp.stack([~upper[0], upper[-1]]), ends, jnp.log1p(-jnp.exp(ends)))
-    return jnp.concatenate([ends[:1], between, ends[1:]])
+    return jnp.where(across, 0, outer) + jnp.log(jnp.maximum(share, LEAST_MASS))
