@@ -16,7 +16,7 @@ from jaxbound.core import result
 from jaxbound.core.gradients import clamp, graft, hold_if
 from jaxbound.distributions import draws, supports
 from jaxbound.distributions.boxes import Box, unbox
-from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits, all_of_row
+from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, Traits, all_of_row
 
 # Families whose log density and its gradient are finite everywhere, so they need no guard.
 _SMOOTH = ("Normal", "StudentT", "Cauchy", "MultivariateNormal", "MultivariateStudentT")
@@ -156,7 +156,7 @@ def guarded(
     each bad row is replaced by a good one.
     """
     value = log_density(*jax.lax.stop_gradient((params, x)))
-    good = inside & (jnp.abs(value) < 1e30)
+    good = inside & (jnp.abs(value) < VAST)
     value = jnp.where(inside, jnp.where(value > floor, value, floor), -jnp.inf)
     rows = jnp.expand_dims(good, range(1, x.ndim))
     substituted = jnp.where(rows, x, jax.lax.stop_gradient(x[jnp.argmax(good)]))

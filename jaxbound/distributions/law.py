@@ -18,6 +18,8 @@ CONTINUOUS, ATOM = 0, 1
 
 # The log density at a point of the support where the true value overflows: tiny, but not zero.
 VANISHING = -1e300
+# A log density past this size has no derivative: in float32 that would lead to 0 × inf.
+VAST = 1e30
 
 
 class Traits(NamedTuple):

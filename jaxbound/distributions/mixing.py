@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxbound.core import result, static
-from jaxbound.core.gradients import graft, moving
+from jaxbound.core.gradients import graft, hold_if, moving
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.distributions.kernels import KEPT, settled, tuning
-from jaxbound.distributions.law import VANISHING
+from jaxbound.distributions.law import VANISHING, VAST
 
 _LONG_ROW = 48  # From this many components, a product is faster with a row for each point.
 
@@ -42,9 +42,9 @@ class Form:
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """`left.T @ right`, with no derivative where it is vast: float32 would give 0 × inf there."""
+    """`left.T @ right`, for terms that are the product of coefficients and features."""
     logs = jnp.matmul(unfused(left.T), right, precision="highest")
-    return graft(logs, jnp.where(jnp.abs(logs) < 1e30, logs, 0))
+    return hold_if(jnp.abs(logs) > VAST, logs)
 
 
 def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -74,6 +74,7 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
         peak = checkpoint_name(_present(logs, presence).max(1), KEPT)
         shares = _shares(logs, peak[:, None], dtype)
         total = checkpoint_name(_row_totals(shares, factors, coefficients, features), KEPT)
+        total = hold_if(jnp.abs(peak) > VAST, total)
     else:
         logs = form.terms(form.params, points)
         peak = checkpoint_name(_present(logs, presence[:, None]).max(0), KEPT)
@@ -106,11 +107,19 @@ def _row_totals_jvp(primals: Any, tangents: Any) -> Any:
     """The shares meet just one product, so the backward pass writes no block × K array."""
     shares, factors, c, f = primals
     d_factors, d_c, d_f = moving(tangents[1:])
-    pairs = [(factors * a, b) for a, b in [(d_c, f), (c, d_f)] if a is not None and b is not None]
-    pairs.append((0 * factors if d_factors is None else d_factors, jnp.ones(f.shape[1], f.dtype)))
-    left, right = (unfused(jnp.vstack(rows)) for rows in zip(*pairs, strict=True))
-    means = unfused(jnp.einsum("jk,nk->jn", left, shares, precision="highest"))
-    return _row_totals(*primals), (means * right).sum(0).astype(shares.dtype)
+
+    def mixed(coefficients: jax.Array, features: jax.Array) -> jax.Array:
+        means = jnp.einsum("jk,nk->jn", unfused(coefficients), shares, precision="highest")
+        return (unfused(means) * features).sum(0).astype(shares.dtype)
+
+    slope = jnp.zeros(len(shares), shares.dtype)
+    if d_c is not None or d_factors is not None:
+        d_factors = jnp.zeros_like(factors) if d_factors is None else d_factors
+        moved = jnp.vstack([jnp.zeros_like(c) if d_c is None else factors * d_c, d_factors])
+        slope += mixed(moved, jnp.vstack([f, jnp.ones_like(f[0])]))
+    if d_f is not None:
+        slope += mixed(factors * c, d_f)
+    return _row_totals(*primals), slope
 
 
 def _peak_and_sum(logs: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:

@@ -78,9 +78,10 @@ class Mixture(Distribution):
         super().__init__(batch_shape, event_shape, validate_args=False)
 
     @property
+    @jax.jit
     def weights(self) -> jax.Array:
         """The weights, scaled to sum to one."""
-        return jnp.asarray(self._weights) / jnp.sum(self._weights, self.mapped_axes, keepdims=True)
+        return self._weights / jnp.sum(self._weights, self.mapped_axes, keepdims=True)
 
     @property
     def components(self) -> Any:

@@ -34,7 +34,7 @@ _RIGHT = np.searchsorted(panels.NODES, _CUTS - 1e-9)
 _AT_CUTS = np.hstack([panels.interpolation(_CUTS), np.eye(9)[:, _LEFT], np.eye(9)[:, _RIGHT]])
 _MOST_WINDOWS = 2**13
 _FEW = 32  # So few components cost little in float64, which parts laws that all but agree.
-_VAST = 1e9  # Distances in widths are held below this, so that float32 does not overflow.
+_FAR = 1e9  # Distances in widths are held below this, so that float32 does not overflow.
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -106,7 +106,7 @@ def _search(
         length, inside = stop - at, ahead & (starts < stop)
         rows = at - f.loc, length, length * (jnp.abs(f.weights) + 1e-14)  # Zero has a side, too.
         first, growth, height = (
-            jnp.where(inside, jnp.clip(row / width, -_VAST, _VAST), 0).astype(dtype) for row in rows
+            jnp.where(inside, jnp.clip(row / width, -_FAR, _FAR), 0).astype(dtype) for row in rows
         )
         z = first[:, None] + growth[:, None] * nodes.astype(dtype)
         terms = jnp.exp(-z * z / 2)
@@ -152,10 +152,10 @@ def _log_ratio_at_cuts(p: jax.Array, q: jax.Array) -> jax.Array:
 def _polished(dtype: str, x: jax.Array, bounds: jax.Array, f: _Difference) -> jax.Array:
     """One step of Newton's method within `bounds`, where the crossing is simple enough for it."""
     z, spacing = f.standardised(x, dtype), bounds[1] - bounds[0]
-    rate = jnp.minimum(spacing[:, None] / f.scale, _VAST).astype(dtype)
+    rate = jnp.minimum(spacing[:, None] / f.scale, _FAR).astype(dtype)
     terms, weights = jnp.exp(-z * z / 2) * rate, f.weights.astype(dtype)
     value, slope = _dot(terms, weights), -_dot(terms * z * rate, weights)
-    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1 / _VAST)
+    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1 / _FAR)
     step = jnp.where(simple, value / jnp.where(simple, slope, 1), 0)
     return clamp(x - spacing * step, *bounds)
 
