@@ -29,6 +29,7 @@ class Case(NamedTuple):
     sides: tuple
     event_dims: int
     method: str = "auto"
+    default_budget: bool = False
 
 
 def mixtures(dims, family="Normal", divergence="tv", scatter=1.0):
@@ -63,6 +64,7 @@ def student_batch(size):
 
 CASES = {
     "TV, 256 normals, d = 1": mixtures(1),
+    "TV, 256 normals, d = 1, default budget": mixtures(1)._replace(default_budget=True),
     "TV, 256 close normals, d = 8": mixtures(8, scatter=0.2),
     "TV, 256 half-scattered normals, d = 8": mixtures(8, scatter=0.5),
     "TV, 256 scattered normals, d = 8": mixtures(8),
@@ -179,6 +181,8 @@ def least_budget(case, sides, goal):
     most = 2**21 if goal >= 1e-3 else 2**26
     truth = np.asarray(ours(case, most if case.event_dims else None)(sides, KEY)[0][1])
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
+    if case.default_budget:
+        return None, ours(case, None), variances
     floor = 1024 if case.event_dims else 64
     for budget in (m * 2**n for n in range(5, 25) for m in (2, 3)):
         if budget >= floor:
@@ -215,7 +219,8 @@ def compare(name, case, goal, batch):
     mine = 1e3 * times.pop("ours")
     peers = {peer: 1e3 * seconds * points / count for peer, seconds in times.items()}
     cells = [peers.get(peer, "–") for peer in ("numpyro", "torch", "tfp", "distrax")]
-    row(name, f"{budget:,}", mine, f"{points:,.0f}", *cells, min(peers.values()) / mine)
+    shown = f"{budget:,}" if budget else "–"
+    row(name, shown, mine, f"{points:,.0f}", *cells, min(peers.values()) / mine)
 
 
 def call_overheads():

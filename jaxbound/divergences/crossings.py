@@ -93,7 +93,7 @@ def _search(
     reach, stride = grid
     size = tuning().panels if budget is None else min(max(budget // 9, 8), tuning().panels)
     most = _MOST_WINDOWS if budget is None else max(budget // (9 * size), 1)
-    nodes, cuts = (_across(size, points) for points in (panels.NODES, _CUTS))
+    nodes, cuts = _across(size, panels.NODES).astype(dtype), _across(size, _CUTS)
     width = jnp.maximum(f.scale, 1e-13 * jnp.abs(f.loc))  # Floats resolve nothing narrower.
     starts, ends = f.loc - reach * width, f.loc + reach * width
     end = ends.max()
@@ -104,14 +104,8 @@ def _search(
         stop = jnp.where(ahead, jnp.clip(at + size * stride * width, starts, end), end).min()
         stop = jnp.where(s.windows + 1 < most, stop, end)
         length, inside = stop - at, ahead & (starts < stop)
-        rows = at - f.loc, length, length * (jnp.abs(f.weights) + 1e-14)  # Zero has a side, too.
-        first, growth, height = (
-            jnp.where(inside, jnp.clip(row / width, -_FAR, _FAR), 0).astype(dtype) for row in rows
-        )
-        z = first[:, None] + growth[:, None] * nodes.astype(dtype)
-        terms = jnp.exp(-z * z / 2)
-        sides = np.repeat(np.eye(2, dtype=dtype), [from_p, len(z) - from_p], 1)
-        after = _log_ratio_at_cuts(*_dot(sides * height, terms))
+        at_nodes = _densities(f._replace(scale=width), from_p, inside, at, length, nodes)
+        after = _log_ratio_at_cuts(*at_nodes)
         before = jnp.append(s.last, after[:-1])
         jumps = jnp.sign(after) - jnp.sign(before)
         roots = at + length * (cuts - np.diff(cuts, prepend=0) * after / (after - before))
@@ -134,6 +128,20 @@ def _search(
 def _across(size: int, points: np.ndarray) -> np.ndarray:
     """The same `points` of each of `size` panels, as shares of the window that they make up."""
     return ((np.arange(size)[:, None] + (points + 1) / 2) / size).ravel()
+
+
+def _densities(
+    f: _Difference, from_p: int, inside: jax.Array, at: Any, length: Any, nodes: np.ndarray
+) -> jax.Array:
+    """p and q at `at + length * nodes`, up to one factor, from the components that are `inside`."""
+    weights = jnp.abs(f.weights) + 1e-14  # The derivative in a weight of zero needs a sign, too.
+    first, growth, height = (
+        jnp.where(inside, jnp.clip(row / f.scale, -_FAR, _FAR), 0).astype(nodes.dtype)
+        for row in (at - f.loc, length, length * weights)
+    )
+    z = first[:, None] + growth[:, None] * nodes
+    sides = np.repeat(np.eye(2, dtype=nodes.dtype), [from_p, len(z) - from_p], 1)
+    return _dot(sides * height, jnp.exp(-z * z / 2))
 
 
 def _log_ratio_at_cuts(p: jax.Array, q: jax.Array) -> jax.Array:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from jaxbound.core import need_key
 from jaxbound.core.gradients import clamp, graft
-from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.kernels import tuning
@@ -71,7 +70,7 @@ class _Asked(NamedTuple):
 
     def apply(self, join: Any, named: Any, components: jax.Array, weights: jax.Array) -> jax.Array:
         """`join` of the two sides of each distance, in the order of `Distances`."""
-        rows = [*named, unfused(weights @ components)]
+        rows = [*named, weights @ components]
         between = [join(rows[i], rows[j])[None] for i, j in self.pairs]
         return jnp.concatenate([*between, *(join(rows[i], components) for i in self.origins)])
 

@@ -187,11 +187,10 @@ def _measure(question: Question, wanted: tuple[str, ...]) -> Answer:
         valid = jnp.stack([law.valid() for law in laws]).all()
         if formula:
             each = jax.vmap(lambda task: estimate(TV, [laws[0], task], None, options))
-            found = each(laws[-1].stacks[0])
-            return shared.Distances(found.value, found.stderr, jnp.array(True)), valid
-        return shared.distances(
-            laws[:-1], laws[-1], pairs, [*origins.values()], key, options
-        ), valid
+            closed = each(laws[-1].stacks[0])
+            return shared.Distances(closed.value, closed.stderr, jnp.array(True)), valid
+        found = shared.distances(laws[:-1], laws[-1], pairs, [*origins.values()], key, options)
+        return found, valid
 
     keys = key if key is None or shape == () else jax.random.split(key, shape)
     size = sum(leaf.size for leaf in jax.tree.leaves(laws))
