@@ -13,7 +13,7 @@ from jaxbound.distributions import supports
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.law import ATOM, VANISHING, all_of_row
-from jaxbound.distributions.mixing import Form, product
+from jaxbound.distributions.mixing import Form, held_if_vast, product
 
 # An infinite η or T is held at the first size, so that a zero cancels it. A sum past the second
 # is taken to be infinite.
@@ -67,7 +67,7 @@ def exponential_form(leaf: Family, offsets: jax.Array) -> Form | None:
         return coefficients, jnp.vstack([features, jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)])
 
     def terms(coefficients: jax.Array, points: Any) -> jax.Array:
-        return product(*factorise(coefficients, points))
+        return held_if_vast(product(*factorise(coefficients, points)))
 
     def finish(out: jax.Array, points: Any) -> jax.Array:
         least = jnp.where(all_of_row(inside(points[0])) & (not discrete), VANISHING, -jnp.inf)

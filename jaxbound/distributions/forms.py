@@ -25,7 +25,7 @@ from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.exponential import exponential_form
 from jaxbound.distributions.family import CORNER, Family, rounded_abs
 from jaxbound.distributions.kernels import settled, tuning
-from jaxbound.distributions.law import Law
+from jaxbound.distributions.law import Law, all_of_row
 from jaxbound.distributions.mixing import Form, product
 from jaxbound.distributions.wrappers import Product
 
@@ -84,28 +84,30 @@ def with_form(
 
         return use(Form((stack, offsets), None, general, 2 * size * dims))
     shape = dataclasses.replace(shape, peak=shape.peak + offsets)
+    finish = _nothing_at_infinity if dims > 1 else Form.finish
 
     def by_differences(shape: _Shape) -> Any:
         shape = cast(shape, dtype)
         fixed = dataclasses.replace(shape, peak=jax.lax.stop_gradient(shape.peak))
         levels = graft(jnp.zeros_like(shape.peak), shape.peak)
-        return use(Form(fixed, levels, _differences, size * dims, cheap=dims == 1))
+        return use(Form(fixed, levels, _differences, size * dims, cheap=dims == 1, finish=finish))
 
     if dims == 1 or size < _FEW or (shape.power is not None and shape.power.ndim == 2):
         return by_differences(shape)
 
-    centre, reach = _centre(jax.lax.stop_gradient(shape))
+    centre, unit, reach = _centre(jax.lax.stop_gradient(shape))
 
     def by_product(inner: str, shape: _Shape) -> Any:
-        params = (centre, *_expand(shape, centre))
+        params = (centre, unit, *_expand(shape, centre, unit))
         factorise = functools.partial(_factorise, inner, shape.whiten.ndim == 3)
 
         def terms(params: Any, points: Any) -> jax.Array:
             out = product(*factorise(params, points)).astype(dtype)
-            return out if shape.power is None else _from_square(out, *cast(params[2:], dtype))
+            return out if shape.power is None else _from_square(out, *cast(params[3:], dtype))
 
         linear = factorise if shape.power is None else None
-        return use(Form(params, None, terms, size + len(params[1]), factorise=linear))
+        cost = size + len(params[2])
+        return use(Form(params, None, terms, cost, factorise=linear, finish=finish))
 
     inners = ["float64"] if tuning().wide_products or dtype == "float64" else []
     if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
@@ -127,8 +129,7 @@ def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tu
     loc, whiten, power = jax.lax.stop_gradient((shape.loc, shape.whiten, shape.power))
     # However narrow one component is, the widest must have reached its tail.
     reach = jnp.minimum(jnp.maximum(1e17 / whiten.max(), 1e4 / whiten.min()), 1e37)
-    # A point that is not finite has no density, and must not spoil the others' gradient.
-    x, a = jnp.where(jnp.isfinite(x), x, 0), jnp.where(jnp.isfinite(x), 0, -jnp.inf)
+    x, a = _finite(x), jnp.where(jnp.isfinite(x), 0, -jnp.inf)
     near = jnp.clip(x, loc.min() - reach, loc.max() + reach)
     ratio = 1 + jnp.abs(x - near) / reach
     if shape.power is None:
@@ -201,7 +202,7 @@ def _differences(shape: _Shape, points: Any) -> jax.Array:
             return shape.peak[:, None] - shape.fall((x - shape.loc + rest) * shape.whiten)
         square = _square(shape.loc, shape.whiten.reshape(-1, 1), x, rest)
         return _from_square(square, shape.peak, shape.power)
-    gap = x.T - shape.loc[:, :, None]
+    gap = _finite(x).T - shape.loc[:, :, None]
     if shape.whiten.ndim == 2:
         z = gap * shape.whiten[:, :, None]
     else:
@@ -226,29 +227,39 @@ def _square_jvp(primals: Any, tangents: Any) -> Any:
     return z * z, z * (2 * whiten * (d_x - d_loc) + z * (2 * d_whiten / whiten))
 
 
+def _finite(x: jax.Array) -> jax.Array:
+    """A point that is not finite must not spoil the others' gradient."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _nothing_at_infinity(out: jax.Array, points: Any) -> jax.Array:
+    return jnp.where(all_of_row(jnp.isfinite(points[0])), out, -jnp.inf)
+
+
 def _from_square(square: jax.Array, peak: jax.Array, power: jax.Array | None) -> jax.Array:
     fall = square / 2 if power is None else power[:, None] * jnp.log1p(square)
     return peak[:, None] - fall
 
 
-def _centre(shape: _Shape) -> tuple[jax.Array, jax.Array]:
-    """Where to expand the square, and the largest squared distance from there, in widths."""
+def _centre(shape: _Shape) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The origin and the units of the expansion, and the largest squared distance from there."""
     full = shape.whiten.ndim == 3
     precision = (shape.whiten**2).sum(1) if full else shape.whiten**2
     centre = (precision * shape.loc).sum(0) / precision.sum(0)
     gap = jnp.abs(shape.loc - centre)
     z = (jnp.abs(shape.whiten) * gap[:, None]).sum(2) if full else shape.whiten * gap
-    return centre, ((z**2).sum(1) * (1 if shape.power is None else 2 * shape.power)).max()
+    reach = ((z**2).sum(1) * (1 if shape.power is None else 2 * shape.power)).max()
+    return centre, precision.mean(0) ** -0.5, reach
 
 
-def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
+def _expand(shape: _Shape, centre: jax.Array, unit: jax.Array) -> tuple[jax.Array, Any, Any]:
     """The coefficients of the features (xᵢxⱼ, xᵢ, 1): in M, or for a normal in the log density."""
-    loc = shape.loc - centre
-    if shape.whiten.ndim == 2:
-        second = shape.whiten**2
+    loc, whiten = (shape.loc - centre) / unit, shape.whiten * unit
+    if whiten.ndim == 2:
+        second = whiten**2
         first = second * loc
     else:
-        precision = shape.whiten.swapaxes(1, 2) @ shape.whiten
+        precision = whiten.swapaxes(1, 2) @ whiten
         i, j = np.triu_indices(len(centre))
         second, first = precision[:, i, j] * (2 - (i == j)), (precision * loc[:, None]).sum(2)
     constant = (first * loc).sum(1, keepdims=True)
@@ -258,8 +269,8 @@ def _expand(shape: _Shape, centre: jax.Array) -> tuple[jax.Array, Any, Any]:
 
 
 def _factorise(inner: str, full: bool, params: Any, points: Any) -> tuple[jax.Array, jax.Array]:
-    centre, coefficients = params[:2]
-    x = (points[0].reshape(len(points[0]), -1) - centre).astype(inner).T
+    centre, unit, coefficients = params[:3]
+    x = ((_finite(points[0]).reshape(len(points[0]), -1) - centre) * (1 / unit)).astype(inner).T
     i, j = np.triu_indices(len(centre))
     features = jnp.vstack([x[i] * x[j] if full else x * x, x, jnp.ones_like(x[:1])])
     return coefficients.astype(inner), features

@@ -42,8 +42,12 @@ class Form:
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """`left.T @ right`, for terms that are the product of coefficients and features."""
-    logs = jnp.matmul(unfused(left.T), right, precision="highest")
+    """`left.T @ right`, for coefficients and features."""
+    return jnp.matmul(unfused(left.T), right, precision="highest")
+
+
+def held_if_vast(logs: jax.Array) -> jax.Array:
+    """Log densities, with no derivative where they are `VAST`."""
     return hold_if(jnp.abs(logs) > VAST, logs)
 
 
@@ -70,7 +74,7 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
         total = graft(total, recomputed(form.params, factors, points, peak))
     elif form.factorise and len(factors) >= _LONG_ROW:
         coefficients, features = form.factorise(form.params, points)
-        logs = product(features, coefficients)
+        logs = held_if_vast(product(features, coefficients))
         peak = checkpoint_name(_present(logs, presence).max(1), KEPT)
         shares = _shares(logs, peak[:, None], dtype)
         total = checkpoint_name(_row_totals(shares, factors, coefficients, features), KEPT)
@@ -104,7 +108,7 @@ def _row_totals(shares: jax.Array, factors: jax.Array, c: jax.Array, f: jax.Arra
 
 @functools.partial(_row_totals.defjvp, symbolic_zeros=True)
 def _row_totals_jvp(primals: Any, tangents: Any) -> Any:
-    """The shares meet just one product, so the backward pass writes no block × K array."""
+    """c and f stand for the shares' tangent, so the backward pass writes no block × K array."""
     shares, factors, c, f = primals
     d_factors, d_c, d_f = moving(tangents[1:])
 

@@ -163,7 +163,8 @@ def _polished(dtype: str, x: jax.Array, bounds: jax.Array, f: _Difference) -> ja
     rate = jnp.minimum(spacing[:, None] / f.scale, _FAR).astype(dtype)
     terms, weights = jnp.exp(-z * z / 2) * rate, f.weights.astype(dtype)
     value, slope = _dot(terms, weights), -_dot(terms * z * rate, weights)
-    simple = (jnp.abs(value) < jnp.abs(slope)) & (jnp.abs(slope) > 1 / _FAR)
+    least = jnp.finfo(dtype).tiny ** (1 / 3)  # Derivatives divide by the cube of the slope.
+    simple = jnp.maximum(jnp.abs(value), least) < jnp.abs(slope)
     step = jnp.where(simple, value / jnp.where(simple, slope, 1), 0)
     return clamp(x - spacing * step, *bounds)
 

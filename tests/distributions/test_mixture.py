@@ -301,6 +301,31 @@ def test_strict_promotion_settings_change_nothing():
     assert (value, slope[0]) == approx((0.254806, -0.0934), abs=1e-4)
 
 
+@pytest.mark.parametrize("size", [4, 50])
+def test_vast_units_and_infinite_padding_leave_a_multivariate_mixture_alone(size):
+    rng = np.random.default_rng(0)
+    loc, x, weights = 3 * rng.normal(size=(size, 2)), rng.normal(size=(5, 2)), np.arange(size)
+
+    def total(stretch, unit):
+        mixture = jb.Mixture(D.Normal(unit * loc, unit * stretch).to_event(1), weights)
+        out = mixture.log_prob(unit * np.vstack([x, [np.inf, 0]]))
+        return out[:-1].sum(), out
+
+    shares = weights * stats.norm.pdf(x[:, None], loc).prod(2) / weights.sum()
+    slope = ((shares * (((x[:, None] - loc) ** 2).sum(2) - 2)).sum(1) / shares.sum(1)).sum()
+    found, out = jax.jit(jax.grad(total, has_aux=True))(1.0, 1e20)
+    assert found == approx(slope, rel=1e-4)
+    assert out == approx([*np.log(shares.sum(1) / 1e40), -np.inf], abs=1e-4)
+
+
+def test_a_heavy_tail_keeps_its_gradient_far_out():
+    def log_prob(scale):
+        tril = scale * jnp.broadcast_to(jnp.eye(2), (20, 2, 2))
+        return jb.Mixture(D.MultivariateStudentT(3.0, jnp.zeros(2), tril)).log_prob([1e16, 0])
+
+    assert jax.grad(log_prob)(1.0) == approx(3, rel=1e-4)  # The tail grows as scale^df.
+
+
 def test_hessian_of_a_multivariate_mixture():
     loc = np.random.default_rng(0).normal(size=(20, 2))
     found = jax.hessian(jb.Mixture(D.Normal(loc, 1.0).to_event(1)).log_prob)(jnp.ones(2))

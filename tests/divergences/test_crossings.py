@@ -103,6 +103,14 @@ def test_higher_derivatives_follow_the_crossing():
     assert found == approx(stats.norm.pdf(0.5) * np.array([-1 / 4, -3 / 16]), rel=1e-4)
 
 
+def test_a_shallow_crossing_moves_too():
+    def shifted(mean):
+        p, q = (jb.Mixture(D.Normal(jnp.array([a, 50]), 1.0), [1e-10, 1]) for a in (mean, 0.0))
+        return jb.tv(p, q).value
+
+    assert jax.hessian(shifted)(1.0) * 1e10 == approx(-stats.norm.pdf(0.5) / 4, rel=1e-4)
+
+
 def test_the_same_components_in_another_order_have_no_distance_or_gradient():
     side = random_sides(0)[0]
     gradient, found = jax.grad(distance, has_aux=True)(np.stack([side, side[:, ::-1]]))
