@@ -270,7 +270,8 @@ def _expand(shape: _Shape, centre: jax.Array, unit: jax.Array) -> tuple[jax.Arra
 
 def _factorise(inner: str, full: bool, params: Any, points: Any) -> tuple[jax.Array, jax.Array]:
     centre, unit, coefficients = params[:3]
-    x = ((_finite(points[0]).reshape(len(points[0]), -1) - centre) * (1 / unit)).astype(inner).T
+    x = (_finite(points[0]).reshape(len(points[0]), -1) - centre) * (1 / unit)
+    x = settled(settled(x.astype(inner)).T)  # XLA vectorises no step that it joins to a transpose.
     i, j = np.triu_indices(len(centre))
     features = jnp.vstack([x[i] * x[j] if full else x * x, x, jnp.ones_like(x[:1])])
     return coefficients.astype(inner), features
