@@ -11,7 +11,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxbound.distributions import kernels
+from jaxbound.core import devices
 
 # The tests are mostly compilation, which takes half as long without LLVM's optimiser. XLA's own
 # passes still run. Set the variable to 0 to test the machine code that users get.
@@ -35,10 +35,10 @@ def tune(monkeypatch, request):
     """Takes either device's tuning, whatever the device. It is read while tracing."""
 
     def tune(device, **changes):
-        if kernels.TUNINGS[device] is not kernels.tuning():
+        if devices.TUNINGS[device] is not devices.tuning():
             jax.clear_caches()
             request.addfinalizer(jax.clear_caches)
-        chosen = kernels.TUNINGS[device]._replace(**changes)
-        monkeypatch.setattr(kernels, "TUNINGS", dict.fromkeys(kernels.TUNINGS, chosen))
+        chosen = devices.TUNINGS[device]._replace(**changes)
+        monkeypatch.setattr(devices, "TUNINGS", dict.fromkeys(devices.TUNINGS, chosen))
 
     return tune

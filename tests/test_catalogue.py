@@ -8,7 +8,7 @@ import pytest
 
 import jaxbound as jb
 from benchmarks.catalogue import CASES
-from jaxbound.distributions import kernels
+from jaxbound.core import devices
 
 PACKAGES = (jb.distributions, jb.divergences, jb.epistemic, jb.risk, jb.sweeps, jb.training)
 
@@ -25,14 +25,14 @@ def test_every_public_function_has_a_case():
 def accelerator():
     """The accelerator's tuning. It is read while tracing, so earlier traces must go."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(kernels.TUNINGS, "cpu", kernels.TUNINGS["accelerator"])
+        patch.setitem(devices.TUNINGS, "cpu", devices.TUNINGS["accelerator"])
         jax.clear_caches()
         yield
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if "jit" in c.forms], ids=lambda c: c.name)
-def test_it_lowers_for_cuda_with_no_host_callback(case, accelerator):
+def test_it_lowers_for_cuda_with_no_host_callback_and_no_tf32(case, accelerator):
     job = case.build(case.small)
     leaves, tree = jax.tree.flatten(job.args)
 
@@ -41,4 +41,8 @@ def test_it_lowers_for_cuda_with_no_host_callback(case, accelerator):
 
     exported = jax.export.export(jax.jit(on_leaves), platforms=["cuda"])(*leaves)
     assert exported.platforms == ("cuda",)
-    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
+    text = exported.mlir_module()
+    assert not re.search(r"custom_call @\w*callback", text)
+    # A float32 product that states no precision keeps only ten bits on a GPU.
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*f32>.*", text)
+    assert [line for line in products if "HIGHEST" not in line] == []

@@ -144,7 +144,7 @@ def select_truncation(n):
 @case("fit_risk (8 features)", *risk.ROWS, "SciPy", NO_GRADIENT, costly=True)
 def fit_risk(n):
     def brier(params, rows):
-        return (jax.nn.sigmoid(rows[0] @ params) - rows[1]) ** 2
+        return (jax.nn.sigmoid(jnp.dot(rows[0], params, precision="highest")) - rows[1]) ** 2
 
     def ours(params, rows, weights, key):
         return jb.fit_risk(brier, params, rows, weights, ratio_error=0, key=key).history["bound"][

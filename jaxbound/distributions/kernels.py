@@ -2,36 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft, moving, partial_grad, safe_log, slope_along
 
-
-class Tuning(NamedTuple):
-    """The choices that depend on the device. They change speed and memory, never the result."""
-
-    block: int  # Entries in one K × points block.
-    panels: int  # The most panels of a quadrature that are evaluated together.
-    wide_products: bool  # Whether float64 matrix products beat float32 differences.
-    streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
-
-
-TUNINGS = {
-    # A block stays in the cache.
-    "cpu": Tuning(block=600_000, panels=16, wide_products=True, streaming=False),
-    # Launches are few, and float64 is slow on most cards.
-    "accelerator": Tuning(block=2**24, panels=128, wide_products=False, streaming=True),
-}
-
 KEPT = "jaxbound_row"  # The `checkpoint_name` for an array with one entry for each point.
-
-
-def tuning() -> Tuning:
-    """Read while tracing. `lax.platform_dependent` would trace every kernel once for each entry."""
-    return TUNINGS["cpu" if jax.default_backend() == "cpu" else "accelerator"]
 
 
 def map_blocks(function: Callable[[Any], Any], points: Any, cost: int) -> Any:

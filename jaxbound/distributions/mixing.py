@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxbound.core import result, static
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft, hold_if, moving
 from jaxbound.core.jaxlib_faults import unfused
-from jaxbound.distributions.kernels import KEPT, settled, tuning
+from jaxbound.distributions.kernels import KEPT, settled
 from jaxbound.distributions.law import VANISHING, VAST
 
 _LONG_ROW = 48  # From this many components, a product is faster with a row for each point.

@@ -12,6 +12,7 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft, spoil
 from jaxbound.core.one_pass import summed_in_float64
 from jaxbound.core.staging import in_float64
@@ -21,7 +22,7 @@ from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, group_alike, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
 from jaxbound.distributions.draws import uniform
-from jaxbound.distributions.kernels import block_size, tuning
+from jaxbound.distributions.kernels import block_size
 from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
 
 _SOME_WEIGHT = Rule(lambda total: total > 0, "positive, since they cannot all be zero")

@@ -10,6 +10,7 @@ import numpy as np
 from numpyro.distributions import Distribution, TransformedDistribution
 
 from jaxbound.core import Status, choose, flag, is_concrete, optional_key, whole_number
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import hold_if, safe_sqrt, spoil
 from jaxbound.core.one_pass import scalar_in_float64
 from jaxbound.core.staging import flatten, in_float64
@@ -231,7 +232,7 @@ def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
         else:
             extra = key if key is None or shape == () else jax.random.split(key, shape)
         laws = methods.strip([batch.law for batch in batches.values()], shared)
-        group = 2**22 // (1 if rule else methods.points_held(integrand, laws, options))
+        group = tuning().held // (1 if rule else methods.points_held(integrand, laws, options))
         return map_members(member, list(batches.values()), extra, group=group)
 
     single = all(members.is_single(unbox(boxed)) for boxed in boxes.values())

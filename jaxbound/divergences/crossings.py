@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import erf
 
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.core.staging import sum_over
 from jaxbound.distributions.blend import as_normals, made_of_normals
-from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.law import Law
 from jaxbound.divergences import panels
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import Status, flag, merge, need_key, result, static
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.core.results import Result, table
 from jaxbound.core.staging import flatten
-from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.law import Law, take
 from jaxbound.distributions.wrappers import Image, Product
 from jaxbound.divergences import crossings, deterministic, sampling

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft
 from jaxbound.core.staging import largest, sum_over
-from jaxbound.distributions.kernels import settled, tuning
+from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import CONTINUOUS, VANISHING
 from jaxbound.divergences import mesh, panels
 from jaxbound.divergences.motion import Motion, carry, motion_of

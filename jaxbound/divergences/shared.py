@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxbound.core import need_key
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
-from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.law import VANISHING, Law
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.methods import Options

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbound.core import Status, flag, optional_key, result, static
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.boxes import Box, box_distribution, unbox
 from jaxbound.distributions.convert import as_laws, simplify
 from jaxbound.distributions.finite import Table
-from jaxbound.distributions.kernels import tuning
 from jaxbound.distributions.mixture import Mixture
 from jaxbound.divergences import shared
 from jaxbound.divergences.api import options_for

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
+from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
 
@@ -70,7 +71,7 @@ def fit_logistic(
         logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)
         # A batch of searches would take both sides of each branch, and wait for its slowest.
         newton = partial(_newton, rough=rough)
-        newton = sequential_vmap(newton) if _on_cpu() else newton
+        newton = sequential_vmap(newton) if tuning().long_rows else newton
         return newton(x, labels, weights, penalty, square, (beta, logits))
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
@@ -106,16 +107,12 @@ def _column_sums(weights: jax.Array, *tables: jax.Array) -> jax.Array:
     """
     sums = jnp.sum(reduce(jnp.multiply, tables, weights[:, None]), axis=0)
     whole, width = len(weights) // 8 * 8, len(sums)
-    if width >= _FEW_COLUMNS or whole < _MANY_ROWS or not _on_cpu():
+    if width >= _FEW_COLUMNS or whole < _MANY_ROWS or not tuning().long_rows:
         return sums
     weights, x = jax.lax.stop_gradient((weights, reduce(jnp.multiply, tables)))
     pairs = unfused(dot(weights[:whole].reshape(-1, 8).T, x[:whole].reshape(-1, 8 * width)))
     rest = unfused(dot(weights[whole:], x[whole:]))
     return graft(jnp.trace(pairs.reshape(8, 8, width)) + rest, sums)
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def _exact_pull(x: jax.Array, residuals: jax.Array) -> jax.Array:

@@ -1,0 +1,33 @@
+"""The choices that depend on the device. They change speed and memory, never the result."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Tuning(NamedTuple):
+    """One device's choices."""
+
+    block: int  # Entries in one K × points block.
+    held: int  # Numbers that the members of a batch of divergences work on together.
+    panels: int  # The most panels of a quadrature that are evaluated together.
+    long_rows: bool  # Whether a sum over rows is fast only where the rows are long.
+    wide_products: bool  # Whether float64 matrix products beat float32 differences.
+    streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
+
+
+TUNINGS = {
+    # A block stays in the cache.
+    "cpu": Tuning(
+        block=600_000, held=2**22, panels=16, long_rows=True, wide_products=True, streaming=False
+    ),
+    # Launches are few, and float64 is slow on most cards.
+    "accelerator": Tuning(
+        block=2**24, held=2**22, panels=128, long_rows=False, wide_products=False, streaming=True
+    ),
+}
+
+
+def tuning() -> Tuning:
+    """Read while tracing. `lax.platform_dependent` would trace every kernel once for each entry."""
+    return TUNINGS["cpu" if jax.default_backend() == "cpu" else "accelerator"]
