@@ -32,8 +32,11 @@ class Case(NamedTuple):
     default_budget: bool = False
 
 
-def mixtures(dims, family="Normal", divergence="tv", scatter=1.0):
-    """At a `scatter` of 1 the components differ by their own width; at 0.2, as a posterior's do."""
+def mixtures(dims, family="Normal", divergence="tv", scatter=1.0, gap=1.0):
+    """At a `scatter` of 1 the components differ by their own width; at 0.2, as a posterior's do.
+
+    `gap` is the distance between the two sides' centres, in widths.
+    """
     rng, shape = np.random.default_rng(dims), (256,) if dims == 1 else (256, dims)
     sides = [
         (
@@ -41,7 +44,7 @@ def mixtures(dims, family="Normal", divergence="tv", scatter=1.0):
             1 + scatter * rng.uniform(-0.5, 0.5, shape),
             rng.normal(0, 0.5, 256),
         )
-        for centre in (0, dims**-0.5)
+        for centre in (0, gap * dims**-0.5)
     ]
     return Case(divergence, family, sides, len(shape) - 1)
 
@@ -65,7 +68,9 @@ def student_batch(size):
 CASES = {
     "TV, 256 normals, d = 1": mixtures(1),
     "TV, 256 normals, d = 1, default budget": mixtures(1)._replace(default_budget=True),
+    "TV, 256 normals, d = 1, near pair": mixtures(1, gap=0.3),
     "TV, 256 close normals, d = 8": mixtures(8, scatter=0.2),
+    "TV, 256 close normals, d = 8, near pair": mixtures(8, scatter=0.2, gap=0.3),
     "TV, 256 half-scattered normals, d = 8": mixtures(8, scatter=0.5),
     "TV, 256 scattered normals, d = 8": mixtures(8),
     "TV, single normals, d = 16": normals(16),
@@ -183,7 +188,7 @@ def least_budget(case, sides, goal):
     assert np.abs(truth - two.mean(0)).mean() < 5 * (variances[1] / size) ** 0.5
     if case.default_budget:
         return None, ours(case, None), variances
-    floor = 1024 if case.event_dims else 64
+    floor = 256 if case.event_dims else 64
     for budget in (m * 2**n for n in range(5, 25) for m in (2, 3)):
         if budget >= floor:
             step = ours(case, budget)
