@@ -33,6 +33,8 @@ def awkward(key, n, mu, k, placed=(1.0,) * 4, loose=(1.0,) * 4):
 
 
 def run(seed=0, **options):
+    """On the CPU, like the other processes, since a GPU rounds differently."""
+    options.setdefault("devices", jax.devices("cpu"))
     placed = jax.device_put(np.arange(400.0), jax.local_devices()[-1])
     fn = functools.partial(awkward, placed=placed, loose=jnp.arange(400.0))
     return jb.sweep(fn, GRID, key=jax.random.key(seed), replicates=5, **options)
