@@ -87,14 +87,14 @@ def with_form(
     shape = dataclasses.replace(shape, peak=shape.peak + offsets)
     finish = _nothing_at_infinity if dims > 1 else Form.finish
 
-    def by_differences(shape: _Shape) -> Any:
+    def by_differences(terms: Callable[..., jax.Array], shape: _Shape) -> Any:
         shape = cast(shape, dtype)
         fixed = dataclasses.replace(shape, peak=jax.lax.stop_gradient(shape.peak))
         levels = graft(jnp.zeros_like(shape.peak), shape.peak)
-        return use(Form(fixed, levels, _differences, size * dims, cheap=dims == 1, finish=finish))
+        return use(Form(fixed, levels, terms, size * dims, cheap=dims == 1, finish=finish))
 
     if dims == 1 or size < _FEW or (shape.power is not None and shape.power.ndim == 2):
-        return by_differences(shape)
+        return by_differences(_differences, shape)
 
     centre, unit, reach = _centre(jax.lax.stop_gradient(shape))
 
@@ -115,7 +115,9 @@ def with_form(
         inners.insert(0, "float32")
     too_far = sum((~(reach <= _REACH[dtype, inner]) for inner in inners), jnp.int32(0))
     branches = [functools.partial(by_product, inner) for inner in inners]
-    return jax.lax.switch(largest(too_far), [*branches, by_differences], shape)
+    # The branch that runs writes zeros for all that the others keep, so none may keep K × d × N.
+    recomputed = functools.partial(by_differences, jax.checkpoint(_differences, prevent_cse=False))
+    return jax.lax.switch(largest(too_far), [*branches, recomputed], shape)
 
 
 def within_range(stack: Law, weights: jax.Array, x: jax.Array, dtype: str) -> tuple[Any, Any, Any]:

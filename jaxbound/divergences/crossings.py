@@ -33,6 +33,7 @@ _RIGHT = np.searchsorted(panels.NODES, _CUTS - 1e-9)
 # Takes a panel's nodes to its interpolant at each cut, and then to the node on either side.
 _AT_CUTS = np.hstack([panels.interpolation(_CUTS), np.eye(9)[:, _LEFT], np.eye(9)[:, _RIGHT]])
 _MOST_WINDOWS = 2**13
+_MOST_TOGETHER = 64  # Crossings that are polished at once.
 _FEW = 32  # So few components cost little in float64, which parts laws that all but agree.
 _FAR = 1e9  # Distances in widths are held below this, so that float32 does not overflow.
 
@@ -75,7 +76,7 @@ def total_variation(
     grid = _REACH_AND_STRIDE[dtype]
     search = _search(jax.lax.stop_gradient(f), len(p.weights), budget, grid, work)
     # Most pairs cross once or twice, and XLA keeps a step on one thread only while it is small.
-    together = min(max(tuning().block // (512 * len(f.loc)), 2), 64)
+    together = min(max(tuning().block // (512 * len(f.loc)), 2), _MOST_TOGETHER)
     room = len(search.found) - together
 
     def some(i: jax.Array, found: jax.Array, f: _Difference) -> jax.Array:
@@ -120,7 +121,8 @@ def _search(
         return _Search(stop, s.windows + 1, after[-1], counts[-1], found, error)
 
     # K normals cross fewer than 2K times. Where p and q agree, rounding adds some more.
-    found, zero = jnp.zeros((256 * (len(width) // 64 + 2), 4)), jnp.int32(0)
+    rows = min(256 * (len(width) // 64 + 2), most * len(cuts) + _MOST_TOGETHER)
+    found, zero = jnp.zeros((rows, 4)), jnp.int32(0)
     start = _Search(starts.min(), zero, jnp.zeros((), dtype), zero, found, jnp.zeros(()))
     return jax.lax.while_loop(lambda s: (s.at < end) & (s.windows < most), window, start)
 
