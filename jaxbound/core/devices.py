@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     block: int  # Entries in one K × points block.
     held: int  # Numbers that the members of a batch of divergences work on together.
     panels: int  # The most panels of a quadrature that are evaluated together.
+    lockstep: bool  # Whether a batch of fits should take its steps together.
     long_rows: bool  # Whether a sum over rows is fast only where the rows are long.
     wide_products: bool  # Whether float64 matrix products beat float32 differences.
     streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
@@ -19,11 +20,23 @@ class Tuning(NamedTuple):
 TUNINGS = {
     # A block stays in the cache.
     "cpu": Tuning(
-        block=600_000, held=2**22, panels=16, long_rows=True, wide_products=True, streaming=False
+        block=600_000,
+        held=2**22,
+        panels=16,
+        lockstep=False,
+        long_rows=True,
+        wide_products=True,
+        streaming=False,
     ),
     # Launches are few, and float64 is slow on most cards.
     "accelerator": Tuning(
-        block=2**24, held=2**22, panels=128, long_rows=False, wide_products=False, streaming=True
+        block=2**24,
+        held=2**22,
+        panels=128,
+        lockstep=True,
+        long_rows=False,
+        wide_products=False,
+        streaming=True,
     ),
 }
 

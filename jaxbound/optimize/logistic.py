@@ -71,7 +71,7 @@ def fit_logistic(
         logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)
         # A batch of searches would take both sides of each branch, and wait for its slowest.
         newton = partial(_newton, rough=rough)
-        newton = sequential_vmap(newton) if tuning().long_rows else newton
+        newton = newton if tuning().lockstep else sequential_vmap(newton)
         return newton(x, labels, weights, penalty, square, (beta, logits))
 
     def tangent_solve(hessian_times: Any, vector: jax.Array) -> jax.Array:
