@@ -64,7 +64,9 @@ def exponential_form(leaf: Family, offsets: jax.Array) -> Form | None:
         regular = functools.reduce(jnp.logical_and, map(jnp.isfinite, exact), kept)
         smooth = statistics(jnp.where(regular, x, 0.5))
         features = graft(_held(jnp.vstack(exact)), jnp.vstack(smooth))
-        return coefficients, jnp.vstack([features, jnp.ones(len(kept)), jnp.where(kept, 0, -_HELD)])
+        # These ones are batched when the coefficients are, which saves `vmap` two transposes.
+        ones = jnp.full(len(kept), jax.lax.stop_gradient(coefficients[-1, 0]))
+        return coefficients, jnp.vstack([features, ones, jnp.where(kept, 0, -_HELD)])
 
     def terms(coefficients: jax.Array, points: Any) -> jax.Array:
         return held_if_vast(product(*factorise(coefficients, points)))
