@@ -121,7 +121,7 @@ def report(
     notes = [f"Status: {d.message}.", *_assumptions(d), *scope(d)]
     if learner_view:
         notes.append("Decomposed margins use D in the learner's view.")
-    if single and np.isfinite(d.errors).all():
+    if single and np.isfinite(np.asarray(d.errors)).all():
         notes.append(f"{d.dominant} dominates. {REMEDIES[d.dominant]}")
         listing = ", ".join(f"{label!r} ({error:.3f})" for label, error in d.worst(worst))
         notes += [f"Worst tasks: {listing}."] if listing else []

@@ -78,7 +78,7 @@ class TransferCurve(Result):
     def _finding(self) -> str:
         if self.onset >= 0:
             return f"Transfer turns negative at {self.labels[self.onset]!r}."
-        if np.isinf(self.stderr).any():
+        if np.isinf(np.asarray(self.stderr)).any():
             return "One sampled task allows no test. To ask about it alone, use population=True."
         return "No negative transfer beyond Monte Carlo error."
 

@@ -57,9 +57,9 @@ def integers_may_overflow(traced: ClosedJaxpr, largest: list[float | None]) -> b
         if not inputs or None in inputs:
             continue
         for var in eqn.outvars:
-            if getattr(var.aval, "dtype", None) in (np.int32, np.int64):
+            if (dtype := getattr(var.aval, "dtype", np.bool_)) in (np.int32, np.int64):
                 bounds[var] = _grow(eqn, inputs)
-                if bounds[var] > np.iinfo(var.aval.dtype).max:
+                if bounds[var] > np.iinfo(dtype).max:
                     return True
     return False
 

@@ -121,7 +121,7 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
         found = run(found.params, stepper, count - 1, False, True)
 
     cut_short = jax.vmap(_cut_short)(runs) & (not plan.noisy)
-    vouched = (warms & ~cut_short).any()
+    vouched = jnp.any(warms & ~cut_short)
     status |= flag(cut_short[winner], Status.NOT_CONVERGED)
     status |= flag(found.skipped > 0, Status.SKIPPED_STEPS)
     status |= flag(_stalled(pilot, found.params, vouched), Status.STALLED)
