@@ -11,6 +11,8 @@ import pytest
 
 from examples import paper_figures as paper
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = json.loads((Path(__file__).parent / "experiments.json").read_text())
 RUNS, REFERENCE_RUNS = 500, 10_000
 FIXED = (-1, -2, -3)  # Values of n that stand for each setting's three fixtures.

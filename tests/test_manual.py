@@ -61,6 +61,7 @@ def test_docstring_examples(path):
     assert attempted and not failed
 
 
+@pytest.mark.slow
 @holding("def main", "examples/*.py")
 def test_example(path, tmp_path):
     if "from flax import nnx" in path.read_text("utf-8"):

@@ -195,6 +195,7 @@ def densities(build, x):
         return [np.asarray(density(t, x)) for t in (1.2, 2.0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCALAR)
 def test_scalar_families(name):
     value, _ = ours(name, SCALAR[name])
@@ -203,6 +204,7 @@ def test_scalar_families(name):
     assert value == pytest.approx(np.abs(p - q) @ np.diff(edges) / 2, abs=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUNTS)
 def test_families_of_counts(name):
     value, _ = ours(name, COUNTS[name])
@@ -210,6 +212,7 @@ def test_families_of_counts(name):
     assert value == pytest.approx(np.abs(p - q).sum() / 2, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLED)
 def test_other_families(name):
     value, stderr = ours(name, SAMPLED[name])

@@ -133,6 +133,7 @@ def test_groups_keep_repeated_rows_from_narrowing_the_interval():
     assert (len(report.held_out.losses), len(report.held_out.target_weights)) == (75, 250)
 
 
+@pytest.mark.slow
 def test_the_default_agrees_with_independent_logistic_fits_on_the_schools():
     """Here nonlinear terms would move the estimates. The benchmark has two more data sets."""
     data = cases.real_data()["MathAchieve"]

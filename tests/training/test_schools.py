@@ -9,6 +9,8 @@ from benchmarks.training_cases import KEY, START
 from examples import schools
 from examples.schools import normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data():
