@@ -1,7 +1,7 @@
 """Checks on users' input: concrete faults raise, and traced faults become a status and NaN."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -111,6 +111,21 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
         kind = {0: "a scalar", 1: "one-dimensional"}.get(ndim, f"{ndim}-dimensional")
         raise ValueError(f"{name} must be {kind}, but has shape {array.shape}.")
     return array
+
+
+def check_row_order(**columns: Any) -> None:
+    """Refuses pandas objects, also within dicts, that label the same rows in different orders."""
+    for name, table in list(columns.items()):
+        if isinstance(table, Mapping):
+            columns |= {f"{name}[{label!r}]": column for label, column in table.items()}
+    indexed = [(name, value.index) for name, value in columns.items() if hasattr(value, "iloc")]
+    for name, index in indexed[1:]:
+        first_name, first = indexed[0]
+        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+            raise ValueError(
+                f"{first_name} and {name} have the same index labels in different orders. Align "
+                "them with .loc, or pass .to_numpy() to match rows by position."
+            )
 
 
 def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:

@@ -9,7 +9,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.infer import Predictive
 
-from jaxbound.core import need_key, whole_number
+from jaxbound.core import check_row_order, need_key, whole_number
 from jaxbound.distributions.mixture import Mixture, mixture_of_draws
 
 
@@ -121,9 +121,10 @@ def as_draws(draws: Any) -> Any:
     if hasattr(draws, "get_samples"):
         draws = draws.get_samples()
     if hasattr(draws, "keys"):  # A dict or a data frame, whose columns may be lists.
+        check_row_order(draws=draws)
         columns = ((name, draws[name]) for name in draws)
         draws = {
-            k: v if isinstance(v, dict) else jnp.asarray(getattr(v, "values", v))
+            k: v if isinstance(v, Mapping) else jnp.asarray(getattr(v, "values", v))
             for k, v in columns
         }
     lengths = {

@@ -61,7 +61,8 @@ def on_bins(name: str, batch: Batch, edges: Any, dtype: str) -> tuple[Batch, jax
         if edges is not None and batch.law.traits.atoms != len(edges) + 1:
             count = batch.law.traits.atoms
             raise ValueError(
-                f"{name} has {count} categories but the tasks have {len(edges) + 1} bins."
+                f"{name} has {count} categories but the tasks have {len(edges) + 1} bins, and each "
+                "category stands for one bin. If they are outcomes, build tasks with categories=."
             )
         return batch, jnp.ones(batch.shape, bool)
     if shape := batch.law.traits.event_shape:
@@ -81,7 +82,8 @@ def binned(distribution: dist.Distribution, edges: Any) -> dist.Distribution:
     """A scalar distribution as a categorical one over the bins between `edges`, in log space.
 
     Bins are closed on the left and open-ended, as in `Tasks.from_data`. It is differentiable in the
-    distribution's parameters. If `edges` is None, the distribution is returned as it is.
+    distribution's parameters. If `edges` is None, the distribution is returned as it is. A
+    categorical or Bernoulli one is taken to be over these bins already.
     """
     if edges is None:
         return distribution

@@ -1,11 +1,11 @@
 """Reads columns of data as users hold them, on the host. Errors name the column."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxbound.core import FINITE, Status
+from jaxbound.core import FINITE, Status, check_row_order
 
 
 def describe(name: str, column: Any) -> str:
@@ -30,13 +30,23 @@ def numbers(name: str, column: Any) -> np.ndarray:
     return array
 
 
+def is_table(rows: Any) -> bool:
+    """Whether `rows` has named columns, as a data frame or a dict of columns does."""
+    return hasattr(rows, "columns") or isinstance(rows, Mapping)
+
+
 def matrix(name: str, rows: Any) -> np.ndarray:
-    """Rows × columns of finite numbers, from a data frame, a matrix or a single column.
+    """Rows × columns of finite numbers, from a table, a matrix or a single column.
 
     Each column is contiguous, since NumPy is several times slower along a short last axis.
     """
-    if hasattr(rows, "columns"):
-        return np.stack([numbers(name, rows[column]) for column in rows.columns]).T
+    if is_table(rows):
+        check_row_order(**{name: rows})
+        titles = [name if hasattr(rows, "columns") else f"{name}[{label!r}]" for label in rows]
+        read = [numbers(title, rows[label]) for title, label in zip(titles, rows, strict=True)]
+        if len(lengths := set(map(len, read))) != 1:
+            raise ValueError(f"{name} needs columns of one length, but they have {lengths or 0}.")
+        return np.stack(read).T
     if np.ndim(rows) != 2:
         return numbers(name, rows)[:, None]
     columns = enumerate(np.asanyarray(rows).T.copy())
@@ -47,6 +57,13 @@ def plain(labels: Iterable[Any]) -> tuple[Any, ...]:
     """Labels as Python objects."""
     listed = labels.tolist() if hasattr(labels, "tolist") else labels
     return tuple([label.item() if hasattr(label, "item") else label for label in listed])
+
+
+def by_label(values: Any, labels: tuple[Any, ...] | None) -> Any:
+    """`values` in the order of `labels`, if they are a pandas series whose index holds those."""
+    if labels is not None and hasattr(values, "iloc") and set(values.index) == set(labels):
+        return values.loc[list(labels)]
+    return values
 
 
 def codes(name: str, column: Any, known: Any = None) -> tuple[tuple[Any, ...], np.ndarray]:

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from jaxbound.core import FINITE, POSITIVE, Status, as_floats, is_concrete, poison
+from jaxbound.core import FINITE, POSITIVE, Status, as_floats, check_row_order, is_concrete, poison
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import in_float64
 from jaxbound.epistemic import columns
@@ -82,6 +82,7 @@ class NormalInverseGamma(dist.Distribution):
         With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
         learner, for whom it describes how σ² varies between tasks.
         """
+        check_row_order(x=x, y=y)
         is_matrix = isinstance(x, np.ndarray | jax.Array) and x.ndim == 2
         x = as_floats("x", x if is_matrix or not is_concrete(x) else columns.matrix("x", x), ndim=2)
         y = as_floats("y", columns.numbers("y", y) if is_concrete(y) else y, ndim=1)

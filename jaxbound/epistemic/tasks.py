@@ -14,6 +14,7 @@ from jaxbound.core import (
     POSITIVE,
     Status,
     as_floats,
+    check_row_order,
     choose,
     need_key,
     table,
@@ -32,7 +33,8 @@ class Tasks:
     Args:
         components: A distribution whose leading batch axis indexes the tasks, or a list of
             distributions. Further batch axes are covariate points that all tasks share.
-        weights: n non-negative numbers, scaled to sum to one. Equal by default.
+        weights: n non-negative numbers, scaled to sum to one. Equal by default. A pandas series
+            that is indexed by the labels is matched to them.
         population: Whether these tasks are the whole task distribution. By default they are
             independent draws from it.
         labels: A name for each task.
@@ -58,10 +60,11 @@ class Tasks:
         population: bool = False,
         labels: Iterable[Any] | None = None,
     ):
-        weights = None if weights is None else as_floats("weights", weights, ndim=1)
+        self.labels = None if labels is None else columns.plain(labels)
+        if weights is not None:
+            weights = as_floats("weights", columns.by_label(weights, self.labels), ndim=1)
         self.barycenter = Mixture(components, weights)
         self.population = bool(population)
-        self.labels = None if labels is None else columns.plain(labels)
         if self.labels is not None and len(self.labels) != len(self):
             raise ValueError(f"There are {len(self)} tasks but {len(self.labels)} labels.")
 
@@ -91,6 +94,7 @@ class Tasks:
             weights: "equal" for each task, or "pooled" for weights in proportion to their rows.
             population: As in `Tasks`.
         """
+        check_row_order(values=values, groups=groups)
         tally = histograms.tally(values, groups, bins, categories)
         return cls._from_tally(tally, weights, population)
 
@@ -134,6 +138,7 @@ class Tasks:
         """
         for rule in (POSITIVE, NON_NEGATIVE):
             rule.check("prior_rows", prior_rows, Status.INVALID_SETTING)
+        check_row_order(x=x, y=y, groups=groups)
         labels, task = columns.codes("groups", groups)
         x, at = conditionals.covariates(x, at)
         if categories is None:
@@ -205,7 +210,7 @@ class Tasks:
             raise ValueError(f"weights must have shape ({len(self)},), not {np.shape(weights)}.")
         tasks = copy.copy(self)
         tasks.barycenter = copy.copy(self.barycenter)
-        tasks.barycenter._weights = jax.numpy.asarray(weights, float)
+        tasks.barycenter._weights = jax.numpy.asarray(columns.by_label(weights, self.labels), float)
         return tasks
 
     def __len__(self) -> int:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import Status, flag, is_concrete, result, static
+from jaxbound.core import Status, check_row_order, flag, is_concrete, result, static
 from jaxbound.optimize.columns import as_array, is_text, read_column
 
 MOST_LEVELS = 1_000
@@ -116,6 +116,7 @@ def _array(name: str, table: Any) -> Any:
 
 
 def _read(name: str, given: Any) -> _Table:
+    check_row_order(**{name: given})
     header = _header(given)
     if header is not None:
         if len(set(header)) < len(header):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
-from jaxbound.core import Status, choose, flag, need_key, poison, whole_number
+from jaxbound.core import Status, check_row_order, choose, flag, need_key, poison, whole_number
 from jaxbound.optimize.classifier import balance, is_second, misses_shift, predict_folds
 from jaxbound.optimize.loop import select
 from jaxbound.optimize.tables import read_tables
@@ -20,7 +20,6 @@ from jaxbound.risk.inputs import (
     Rows,
     Scale,
     aligned,
-    check_row_order,
     read_scale,
     read_settings,
 )

@@ -14,6 +14,7 @@ from jaxbound.core import (
     Rule,
     Status,
     as_floats,
+    check_row_order,
     flag,
 )
 
@@ -89,18 +90,6 @@ def aligned(**columns: Any) -> list[Any]:
             raise ValueError(f"{name} is empty: it needs at least one row.")
     check_row_order(**given)
     return [arrays.get(name) for name in columns]
-
-
-def check_row_order(**columns: Any) -> None:
-    """Refuses pandas objects that label the same rows in different orders."""
-    indexed = [(name, value.index) for name, value in columns.items() if hasattr(value, "iloc")]
-    for name, index in indexed[1:]:
-        first_name, first = indexed[0]
-        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
-            raise ValueError(
-                f"{first_name} and {name} have the same index labels in different orders. Align "
-                "them with .loc, or pass .to_numpy() to match rows by position."
-            )
 
 
 def read_scale(loss_range: Any) -> tuple[Scale, Any]:

@@ -14,15 +14,16 @@ from jaxbound.core import (
     POSITIVE,
     Status,
     as_floats,
+    check_row_order,
     is_concrete,
     poison,
     result,
 )
 from jaxbound.distributions import Mixture
 from jaxbound.epistemic import Tasks
+from jaxbound.epistemic.columns import by_label
 from jaxbound.epistemic.histograms import tally
 from jaxbound.epistemic.tasks import require_tasks
-from jaxbound.risk.inputs import check_row_order
 
 
 @result
@@ -40,9 +41,7 @@ class WeightedSource:
     def of_tasks(cls, source: Tasks, weights: Any) -> "WeightedSource":
         """One weight for each task: its density among target tasks over that among source tasks."""
         source = require_tasks("source", source)
-        if source.labels is not None and hasattr(weights, "iloc"):
-            weights = _by_label(weights, source.labels)
-        weights = _read_weights(weights, len(source), "task")
+        weights = _read_weights(by_label(weights, source.labels), len(source), "task")
         if is_concrete(weights, source.weights) and not weights @ np.asarray(source.weights) > 0:
             raise ValueError("weights are zero on every task.")
         return cls(source, weights, None)
@@ -99,8 +98,3 @@ def _read_weights(weights: Any, count: int, unit: str) -> Any:
         raise ValueError(f"weights needs one entry for each {unit}, {count}, not {len(weights)}.")
     status = NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
     return weights if is_concrete(weights) else poison(weights, status)
-
-
-def _by_label(series: Any, labels: tuple[Any, ...]) -> Any:
-    """A pandas series in the tasks' order, if its index holds their labels."""
-    return series.loc[list(labels)] if set(series.index) == set(labels) else series

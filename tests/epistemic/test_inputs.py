@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import jaxbound as jb
@@ -11,6 +12,7 @@ from tests.epistemic import finite
 
 PROBS = np.array([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.1, 0.8, 0.1]])
 P = finite.categorical(np.array([0.3, 0.3, 0.4]))
+X, GROUPS = pd.Series([0.0, 1, 3, 2, 7, 4]), pd.Series(list("aaabbb"))
 
 
 def normals(*shape, event=0):
@@ -53,11 +55,42 @@ def decomposition():
         (lambda: decomposition().margin(0.1, "published", confidence=0.9), "no guarantee"),
         (lambda: decomposition().tail_probability(np.nan), "margin must be finite"),
         (lambda: jb.binned(dist.Normal(), [1, 0]), "strictly increasing"),
+        (lambda: jb.binned(P, [1]), "3 categories but the tasks have 2 bins.*categories="),
+        (lambda: jb.Tasks.from_rows({"a": X, "b": [1]}, X, GROUPS, at=[[0, 0]]), "one length"),
     ],
 )
 def test_errors_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jb.Tasks.from_data(x, GROUPS, bins=[2]),
+        lambda x: jb.Tasks.from_rows(x, X, GROUPS, at=[0]),
+        lambda x: jb.Tasks.from_rows({"a": x}, X, GROUPS, at={"a": [0]}),
+        lambda x: jb.NormalInverseGamma([0]).update(x, X),
+        lambda x: jb.predictive(lambda d: dist.Normal(d["a"] + d["b"]), {"a": x, "b": X}),
+        lambda x: jb.density_ratio({"a": x, "b": X}, {"a": X, "b": X}, key=jax.random.key(0)),
+    ],
+)
+def test_pandas_columns_in_different_orders_are_refused(call):
+    with pytest.raises(ValueError, match="same index labels in different orders"):
+        call(X[::-1])
+
+
+def test_a_series_of_weights_follows_the_labels():
+    weights = pd.Series({"b": 9.0, "a": 1.0})
+    tasks = jb.Tasks(normals(2), weights, labels="ab")
+    for found in (tasks, tasks.reweighted(weights)):
+        np.testing.assert_allclose(found.weights, [0.1, 0.9], rtol=1e-6)
+
+
+def test_a_dict_of_covariates_is_matched_by_name():
+    named = jb.Tasks.from_rows({"a": X, "b": X**2}, X**3, GROUPS, at={"b": [4], "a": [2]})
+    plain = jb.Tasks.from_rows(np.column_stack([X, X**2]), X**3, GROUPS, at=[[2, 4]])
+    np.testing.assert_array_equal(named.components.loc, plain.components.loc)
 
 
 @pytest.mark.parametrize("delta", [0, 1, -0.1, 1.5, np.nan, [0.1, 2]])
