@@ -8,13 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln, xlog1py, xlogy
 from numpyro.distributions import constraints
 
 from jaxbound.core import result
-from jaxbound.core.gradients import clamp, graft, hold_if
-from jaxbound.distributions import draws, supports
+from jaxbound.core.gradients import graft, hold_if
+from jaxbound.distributions import densities, draws, supports, tails
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, Traits, all_of_row
 
@@ -22,7 +20,6 @@ from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, T
 _SMOOTH = ("Normal", "StudentT", "Cauchy", "MultivariateNormal", "MultivariateStudentT")
 # The same at every finite point of a support that holds zero.
 _TAME = ("Laplace", "AsymmetricLaplace", "Logistic", "Exponential", "HalfNormal", "HalfCauchy")
-CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 _MOST_ENTRIES = 2**20  # In the table that lists a multinomial support.
 
 
@@ -53,7 +50,7 @@ class Family(Law):
             bounded=ends,
             moving=ends and support is not None and supports.has_parameters(support),
             rectangular=support is None or supports.is_rectangular(support),
-            kinked=_corner(d) is not None,
+            kinked=densities.corner(d) is not None,
             integers=kind == ATOM,
             lattice=kind == ATOM and scalar,
             atoms=0 if kind != ATOM or scalar else _count_outcomes(d),
@@ -62,19 +59,19 @@ class Family(Law):
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         d = self.dist
         if draws.builtin_name(d) in _SMOOTH:
-            return self._of_kind(kind, _log_prob(d, x))
+            return self._of_kind(kind, densities.log_prob(d, x))
         low, high = jax.lax.stop_gradient(self.hull())
         inside = all_of_row((x >= low) & (x <= high)) & supports.contains(supports.declared(d), x)
         if draws.builtin_name(d) in _TAME:
             inside &= jnp.isfinite(x)
-            value = _log_prob(d, jnp.where(inside, x, 0))
+            value = densities.log_prob(d, jnp.where(inside, x, 0))
             return self._of_kind(kind, jnp.where(inside, value, -jnp.inf))
         discrete = ATOM in self.traits.kinds
         if discrete:
             inside &= all_of_row(x == jnp.round(x))
 
         def log_prob(member: Box, x: jax.Array) -> jax.Array:
-            return _log_prob(unbox(member), x.astype(int) if discrete else x)
+            return densities.log_prob(unbox(member), x.astype(int) if discrete else x)
 
         member = self.member if supports.declared(d) else _watch_hidden_ends(self.member)
         floor = -jnp.inf if discrete else VANISHING
@@ -96,7 +93,7 @@ class Family(Law):
 
     def landmarks(self) -> tuple[jax.Array, jax.Array]:
         d = jax.lax.stop_gradient(self).dist
-        if bump := _corner(d) or _bump(d):
+        if bump := densities.corner(d) or _bump(d):
             centres, widths = (jnp.reshape(jnp.asarray(value, float), 1) for value in bump)
         else:  # Only draws can find the bumps of an unknown density. Each run of 8 gives one.
             runs = jnp.sort(self._pilot()).reshape(-1, 8)
@@ -117,8 +114,14 @@ class Family(Law):
         low, high = self.hull()
         x = jnp.floor(x) if self.traits.integers else x
         inside = (x >= low if self.traits.integers else x > low) & (x < high)
-        value = guarded(lambda member, x: unbox(member).cdf(x), self.member, x, inside, 0.0)
-        return jnp.where(inside, value, x >= high)
+
+        def cdf(member: Box, x: jax.Array) -> jax.Array:
+            if not tails.has_tails(d := unbox(member)):
+                return d.cdf(x)
+            upper, logs = tails.log_tails(d, x)
+            return jnp.where(upper, -jnp.expm1(logs), jnp.exp(logs))
+
+        return jnp.where(inside, guarded(cdf, self.member, x, inside, 0.0), x >= high)
 
     def _pilot(self) -> jax.Array:
         d = jax.lax.stop_gradient(self).dist
@@ -162,45 +165,6 @@ def guarded(
     substituted = jnp.where(rows, x, jax.lax.stop_gradient(x[jnp.argmax(good)]))
     params = hold_if(~good.any(), params)
     return graft(value, jnp.where(good, log_density(params, substituted), 0.0))
-
-
-def _log_prob(d: Any, x: jax.Array) -> jax.Array:
-    if draws.builtin_name(d) == "BinomialProbs":  # numpyro clamps away from 0 and 1.
-        n, k = d.total_count * 1.0, x * 1.0
-        ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
-        return ways + xlogy(k, d.probs) + xlog1py(n - k, -d.probs)
-    if draws.builtin_name(d) == "MultivariateNormal":  # numpyro solves for every point.
-        whiten = solve_triangular(d.scale_tril, jnp.eye(x.shape[-1]), lower=True)
-        peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
-        return peak - (((x - d.loc) @ whiten.T) ** 2).sum(-1) / 2
-    if corner := _corner(d):
-        loc, width = corner  # The log density is two straight lines.
-        radius = rounded_abs(x - loc, width)
-        if draws.builtin_name(d) == "Laplace":
-            return d.log_prob(loc) - radius / d.scale
-        return (
-            d.log_prob((loc + x + radius) / 2)
-            + d.log_prob((loc + x - radius) / 2)
-            - d.log_prob(loc)
-        )
-    return d.log_prob(x)
-
-
-def rounded_abs(x: jax.Array, width: Any) -> jax.Array:
-    """|x|, with the derivatives of a rounded corner, so that quadrature sees the second one."""
-    most = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
-    return graft(jnp.abs(x), jnp.sqrt(clamp(x, -most, most) ** 2 + width**2))
-
-
-def _corner(d: Any) -> tuple[Any, Any] | None:
-    """Where a Laplace density, truncated or not, has its kink, and the width to round it by."""
-    core = getattr(d, "base_dist", d) if draws.builtin_name(d) else d
-    kinked = draws.builtin_name(core) in (
-        "Laplace",
-        "AsymmetricLaplace",
-        "AsymmetricLaplaceQuantile",
-    )
-    return (1.0 * core.loc, CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
 
 
 def _bump(d: Any) -> tuple[Any, Any] | None:

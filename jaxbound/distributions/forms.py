@@ -22,9 +22,10 @@ from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import cast, largest
+from jaxbound.distributions.densities import CORNER, rounded_abs
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.exponential import exponential_form
-from jaxbound.distributions.family import CORNER, Family, rounded_abs
+from jaxbound.distributions.family import Family
 from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import Law, all_of_row
 from jaxbound.distributions.mixing import Form, product

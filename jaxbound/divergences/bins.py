@@ -4,13 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro.distributions.transforms import ExpTransform
 
+from jaxbound.distributions import tails
 from jaxbound.distributions.blend import Blend
+from jaxbound.distributions.boxes import unbox
+from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
+from jaxbound.distributions.wrappers import Image
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.problem import Problem
-from jaxbound.divergences.tails import LEAST_MASS, has_tails, log_tails
 
 
 def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
@@ -19,9 +23,9 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
     The laws in `tails` and their mixtures come from the CDF, however far away they lie. Any other
     law is integrated, which is differentiable in every parameter, down to masses of 1e-300.
     """
-    if has_tails(law):
+    if _has_tails(law):
         return _from_tails(law, edges), jnp.array(True)
-    if isinstance(law, Blend) and all(map(has_tails, law.stacks)):
+    if isinstance(law, Blend) and all(map(_has_tails, law.stacks)):
         logs = [jax.vmap(_from_tails, (0, None))(stack, edges) for stack in law.stacks]
         tables: list[Law] = [Table.from_logits(rows) for rows in logs]
         mixed: Any = Blend.of(tables, list(law.sizes), law.weights, dtype).simplified()
@@ -38,15 +42,22 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
 
     problem = Problem((law, edges), log_densities, terms, [law], breaks=edges)
     sums, converged = deterministic.solve(problem, None, dtype)
-    return jnp.log(sums.values + LEAST_MASS), converged
+    return jnp.log(sums.values + tails.LEAST_MASS), converged
+
+
+def _has_tails(law: Law) -> bool:
+    if isinstance(law, Image):
+        return type(unbox(law.bijection)) is ExpTransform and _has_tails(law.base)
+    return isinstance(law, Family) and tails.has_tails(law.dist)
+
+
+def _log_tails(law: Any, x: jax.Array) -> tails.Tails:
+    if isinstance(law, Image):
+        return tails.of_positive(x, lambda log_x: _log_tails(law.base, log_x))
+    return tails.log_tails(law.dist, x)
 
 
 def _from_tails(law: Law, edges: jax.Array) -> jax.Array:
-    upper, logs = log_tails(law, edges)
+    upper, logs = _log_tails(law, edges)
     upper = jnp.pad(upper, 1, constant_values=(False, True))
-    logs = jnp.pad(logs, 1, constant_values=-jnp.inf)
-    # A bin on one side of the median is the difference of two tails, and one across it is the rest.
-    a, b, across = logs[:-1], logs[1:], upper[1:] & ~upper[:-1]
-    outer, inner = jnp.where(upper[:-1], a, b), jnp.where(upper[:-1], b, a)
-    share = -jnp.expm1(jnp.where(across, a, inner - outer)) - jnp.where(across, jnp.exp(b), 0)
-    return jnp.where(across, 0, outer) + jnp.log(jnp.maximum(share, LEAST_MASS))
+    return tails.log_masses(upper, jnp.pad(logs, 1, constant_values=-jnp.inf))

@@ -11,12 +11,13 @@ from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.core.results import Result, table
 from jaxbound.core.staging import flatten
+from jaxbound.distributions import nudges
 from jaxbound.distributions.law import Law, take
 from jaxbound.distributions.wrappers import Image, Product
 from jaxbound.divergences import crossings, deterministic, sampling
 from jaxbound.divergences.aligned import half_space
 from jaxbound.divergences.closed_forms import closed_form
-from jaxbound.divergences.integrands import SQUARED_HELLINGER, TV, Integrand
+from jaxbound.divergences.integrands import KL, SQUARED_HELLINGER, TV, Integrand
 from jaxbound.divergences.problem import Problem, log_densities
 
 METHODS = ("auto", "exact", "quadrature", "qmc", "mc")
@@ -108,7 +109,12 @@ def points_held(integrand: Integrand, laws: list[Any], options: Options) -> int:
 def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) -> Estimate:
     """The integrand's functional of one law or two."""
     laws = strip(laws)
-    match way := route(integrand, laws, options.method):
+    way = route(integrand, laws, options.method)
+    if integrand is TV and way == "sum":
+        laws = list(map(nudges.with_every_outcome, laws))
+    if integrand is KL and way in ("quadrature", "qmc", "mc"):
+        laws = [nudges.within(laws[0], laws[1], options.dtype), laws[1]]
+    match way:
         case "singular":
             return exact(integrand, jnp.array(integrand.high))
         case "factors":

@@ -15,6 +15,7 @@ SHIFTS = (-100.0, 0.0, 0.75, 100.0)  # At 0 the peak lies on an edge.
 FAMILIES = {
     "Logistic": (lambda t: dist.Logistic(t, 0.5), lambda t: stats.logistic(t, 0.5), SHIFTS),
     "Laplace": (lambda t: dist.Laplace(t, 0.5), lambda t: stats.laplace(t, 0.5), SHIFTS),
+    "SoftLaplace": (lambda t: dist.SoftLaplace(t, 1.0), stats.hypsecant, (-9.0, 0.0, 0.75, 9.0)),
     "Cauchy": (lambda t: dist.Cauchy(t, 0.5), lambda t: stats.cauchy(t, 0.5), SHIFTS),
     "df": (lambda t: dist.StudentT(t, 0, 0.3), lambda t: stats.t(t, 0, 0.3), (0.1, 1, 30, 1e6)),
     "Gumbel": (lambda t: dist.Gumbel(t, 0.5), lambda t: stats.gumbel_r(t, 0.5), (-100, 0, 1.5)),

@@ -1,4 +1,4 @@
-"""The tails of scalar laws in log space, for the families whose CDF has a closed form.
+"""The tails of scalar families in log space, where the CDF has a closed form.
 
 Only the smaller tail is found at each point, since it keeps its digits however far out it lies.
 """
@@ -10,13 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln, log_ndtr
-from numpyro.distributions.transforms import ExpTransform
 
-from jaxbound.distributions.boxes import unbox
 from jaxbound.distributions.draws import builtin_name
-from jaxbound.distributions.family import Family
-from jaxbound.distributions.law import Law
-from jaxbound.distributions.wrappers import Image
 
 # Whether each point lies above the median, and the log of the mass beyond it on that side.
 Tails = tuple[jax.Array, jax.Array]
@@ -25,18 +20,23 @@ LEAST_MASS = 1e-300  # Given to a set outside the support, so that its log is fi
 _DEPTH = 28  # Of the Student-t's continued fractions, which are then within 1e-10.
 
 
-def has_tails(law: Law) -> bool:
-    """Whether `log_tails` knows this law."""
-    if isinstance(law, Image):
-        return type(unbox(law.bijection)) is ExpTransform and has_tails(law.base)
-    return isinstance(law, Family) and builtin_name(law.dist) in _FAMILIES
+def has_tails(d: Any) -> bool:
+    """Whether `log_tails` knows the family of `d`."""
+    return builtin_name(d) in _FAMILIES
 
 
-def log_tails(law: Any, x: jax.Array) -> Tails:
+def log_tails(d: Any, x: jax.Array) -> Tails:
     """The smaller tail at each point, differentiable in every parameter."""
-    if isinstance(law, Image):
-        return _positive(x, lambda log_x: log_tails(law.base, log_x))
-    return _FAMILIES[builtin_name(law.dist)](law.dist, x)
+    return _FAMILIES[builtin_name(d)](d, x)
+
+
+def log_masses(upper: jax.Array, logs: jax.Array) -> jax.Array:
+    """The log mass between each point and the next, from the `Tails` at increasing points."""
+    # A set on one side of the median is the difference of two tails, and one across it is the rest.
+    a, b, across = logs[:-1], logs[1:], upper[1:] & ~upper[:-1]
+    outer, inner = jnp.where(upper[:-1], a, b), jnp.where(upper[:-1], b, a)
+    share = -jnp.expm1(jnp.where(across, a, inner - outer)) - jnp.where(across, jnp.exp(b), 0)
+    return jnp.where(across, 0, outer) + jnp.log(jnp.maximum(share, LEAST_MASS))
 
 
 def _symmetric(log_cdf: Callable[[Any, jax.Array], jax.Array]) -> Callable[..., Tails]:
@@ -49,7 +49,7 @@ def _symmetric(log_cdf: Callable[[Any, jax.Array], jax.Array]) -> Callable[..., 
     return tails
 
 
-def _positive(x: jax.Array, of_log: Callable[[jax.Array], Tails]) -> Tails:
+def of_positive(x: jax.Array, of_log: Callable[[jax.Array], Tails]) -> Tails:
     """For a positive variable, from the tails of its log."""
     upper, logs = of_log(jnp.log(jnp.where(x > 0, x, 1)))
     return upper & (x > 0), jnp.where(x > 0, logs, math.log(LEAST_MASS))
@@ -60,6 +60,11 @@ def _exponential(log_x: jax.Array) -> Tails:
     x = jnp.exp(jnp.clip(log_x, -40, 80))
     upper = x > math.log(2)
     return upper, jnp.where(upper, -x, log_x + jnp.log(-jnp.expm1(-x) / x))
+
+
+def _soft_laplace(d: Any, z: jax.Array) -> jax.Array:
+    x = jnp.exp(jnp.maximum(z, -40))
+    return z + jnp.log(2 / jnp.pi * jnp.arctan(x) / x)
 
 
 def _gumbel(d: Any, x: jax.Array) -> Tails:
@@ -103,11 +108,12 @@ _FAMILIES: dict[str, Callable[[Any, jax.Array], Tails]] = {
     "Normal": _symmetric(lambda d, z: log_ndtr(z)),
     "Logistic": _symmetric(lambda d, z: z - jnp.log1p(jnp.exp(z))),
     "Laplace": _symmetric(lambda d, z: z - math.log(2)),
+    "SoftLaplace": _symmetric(_soft_laplace),
     "Cauchy": _symmetric(lambda d, z: jnp.log(jnp.arctan2(1, -z) / jnp.pi)),
     "StudentT": _symmetric(_student),
     "Gumbel": _gumbel,
-    "Exponential": lambda d, x: _positive(x, lambda y: _exponential(y + jnp.log(d.rate))),
-    "Weibull": lambda d, x: _positive(
+    "Exponential": lambda d, x: of_positive(x, lambda y: _exponential(y + jnp.log(d.rate))),
+    "Weibull": lambda d, x: of_positive(
         x, lambda y: _exponential(d.concentration * (y - jnp.log(d.scale)))
     ),
 }

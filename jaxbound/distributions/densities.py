@@ -1,0 +1,92 @@
+"""A family's log density: numpyro's own, except where that is slow or has a wrong derivative."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammainc, gammaincc, gammaln
+
+from jaxbound.core.gradients import clamp, graft
+from jaxbound.distributions import supports, tails
+from jaxbound.distributions.draws import builtin_name
+
+CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
+
+
+def log_prob(d: Any, x: jax.Array) -> jax.Array:
+    """The log density of one member `d` at the rows of `x`, which lie in its support."""
+    name = builtin_name(d)
+    if "Truncated" in name and hasattr(d, "base_dist"):
+        # numpyro's normaliser has a wrong or NaN derivative at a cut through the centre or an end.
+        base, ends = d.base_dist, jnp.array(supports.ends(d.support), float)
+        if tails.has_tails(base):
+            return log_prob(base, x) - _log_mass(base, ends)
+        if builtin_name(base) == "Gamma":
+            return log_prob(base, x) - _log_gamma_mass(base, ends)
+    if name == "BinomialProbs":  # numpyro clamps away from 0 and 1.
+        n, k = d.total_count * 1.0, x * 1.0
+        ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+        return ways + _log_power(d.probs, k) + (n - k) * jnp.log1p(jnp.where(k == n, 0, -d.probs))
+    if name == "MultinomialProbs":
+        return gammaln(d.total_count + 1.0) + (_log_power(d.probs, x) - gammaln(x + 1.0)).sum(-1)
+    if name == "Poisson":
+        return _log_power(d.rate, x) - gammaln(x + 1.0) - d.rate
+    if name == "MultivariateNormal":  # numpyro solves for every point.
+        whiten = solve_triangular(d.scale_tril, jnp.eye(x.shape[-1]), lower=True)
+        peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
+        return peak - (((x - d.loc) @ whiten.T) ** 2).sum(-1) / 2
+    if kink := corner(d):
+        loc, width = kink  # The log density is two straight lines.
+        radius = rounded_abs(x - loc, width)
+        if name == "Laplace":
+            return d.log_prob(loc) - radius / d.scale
+        return (
+            d.log_prob((loc + x + radius) / 2)
+            + d.log_prob((loc + x - radius) / 2)
+            - d.log_prob(loc)
+        )
+    return d.log_prob(x)
+
+
+def rounded_abs(x: jax.Array, width: Any) -> jax.Array:
+    """|x|, with the derivatives of a rounded corner, so that quadrature sees the second one."""
+    most = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
+    return graft(jnp.abs(x), jnp.sqrt(clamp(x, -most, most) ** 2 + width**2))
+
+
+def corner(d: Any) -> tuple[Any, Any] | None:
+    """Where a Laplace density, truncated or not, has its kink, and the width to round it by."""
+    core = getattr(d, "base_dist", d) if builtin_name(d) else d
+    kinked = builtin_name(core) in (
+        "Laplace",
+        "AsymmetricLaplace",
+        "AsymmetricLaplaceQuantile",
+    )
+    return (1.0 * core.loc, CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
+
+
+def _log_power(base: Any, count: jax.Array) -> jax.Array:
+    """count × log(base). Unlike that of `xlogy`, its derivative is zero where both are zero."""
+    return count * jnp.log(jnp.where(count == 0, 1.0, base))
+
+
+def _log_mass(d: Any, ends: jax.Array) -> jax.Array:
+    """The log mass between two ends, which may be infinite."""
+    finite = jnp.isfinite(ends)
+    upper, logs = tails.log_tails(d, jnp.where(finite, ends, d.loc))
+    upper, logs = jnp.where(finite, upper, ends > 0), jnp.where(finite, logs, -jnp.inf)
+    return tails.log_masses(upper, logs)[0]
+
+
+def _log_gamma_mass(d: Any, ends: jax.Array) -> jax.Array:
+    inner = (ends > 0) & (ends < jnp.inf)
+    x = d.rate * jnp.where(inner, ends, 1)
+    below = jnp.where(inner, gammainc(1.0 * d.concentration, x), ends > 0)
+    above = jnp.where(inner, gammaincc(1.0 * d.concentration, x), ends <= 0)
+    mass = jnp.where(below[0] > 0.5, above[0] - above[1], below[1] - below[0])
+    # A cut at zero removes nothing, until it moves.
+    at_zero = jnp.where(ends[0] == 0, d.rate * 0.0 ** (d.concentration - 1), 0)
+    mass = graft(mass, mass - jax.lax.stop_gradient(at_zero) * ends[0])
+    return jnp.where(mass > 0, jnp.log(mass), jnp.inf)  # If it underflows, no density is found.

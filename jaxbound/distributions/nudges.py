@@ -1,0 +1,93 @@
+"""Changes to a law that are smaller than its parameters' rounding, and settle a case on a border.
+
+Each keeps the derivatives.
+"""
+
+import copy
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions.transforms import AffineTransform
+
+from jaxbound.core.gradients import clamp, partial_jvp
+from jaxbound.core.staging import flatten
+from jaxbound.distributions.boxes import box
+from jaxbound.distributions.draws import builtin_name
+from jaxbound.distributions.family import Family
+from jaxbound.distributions.finite import Table
+from jaxbound.distributions.law import CONTINUOUS, Law
+from jaxbound.distributions.wrappers import Image
+
+_LEAST = 1e-30
+# The parameter that rules some outcomes out at its ends, and its greatest value that does not.
+_CHANCES = {
+    "BinomialProbs": ("probs", 1 - 2.0**-53),
+    "GeometricProbs": ("probs", 1 - 2.0**-53),
+    "MultinomialProbs": ("probs", 1.0),
+    "Poisson": ("rate", jnp.inf),
+}
+
+
+def with_every_outcome(law: Law) -> Law:
+    """`law`, with a trace of mass on each outcome that a probability or rate of 0 or 1 rules out.
+
+    The mass of such an outcome has a derivative, which a log density of -inf cannot carry.
+    """
+
+    def nudge(part: Any) -> Any:
+        if isinstance(part, Table):
+            least = jnp.log(clamp(part.probs, _LEAST, 1))
+            logs = jnp.where(part.probs == 0, least, part.log_probs)
+            return dataclasses.replace(part, log_probs=logs)
+        if isinstance(part, Family) and builtin_name(part.dist) in _CHANCES:
+            d = copy.copy(part.dist)
+            name, most = _CHANCES[builtin_name(d)]
+            setattr(d, name, clamp(1.0 * getattr(d, name), _LEAST, most))
+            return dataclasses.replace(part, member=box(d))
+        return part
+
+    return jax.tree.map(nudge, law, is_leaf=lambda part: isinstance(part, Table | Family))
+
+
+def within(p: Law, q: Law, dtype: str) -> Law:
+    """`p`, pulled just inside each end of q's support that it passes by no more than rounding.
+
+    The ends of a transformed law are computed: exp(log 10) is not 10, which would make KL infinite.
+    """
+    plain = all(law.traits.kinds == {CONTINUOUS} and law.traits.rectangular for law in (p, q))
+    if not (plain and p.traits.bounded and q.traits.bounded and _computes_ends([p, q])):
+        return p
+    (own, own_slack), (other, slack) = (_ends(law) for law in jax.lax.stop_gradient((p, q)))
+    slack = 2 * jnp.finfo(dtype).eps * (own_slack + slack)
+    outward = jnp.array([-1.0, 1.0]).reshape(2, *[1] * (own.ndim - 1))
+    excess = outward * (own - other)
+    passes = (excess > 0) & (excess <= slack) & (slack < jnp.inf)
+    steps = jnp.where(passes, -outward * (excess + 1e-6 * slack), 0)
+    stretch = (steps[1] - steps[0]) / (own[1] - own[0])
+    # Work from the end nearer to zero, which has the most digits to lose.
+    lower = jnp.abs(own[0]) <= jnp.abs(own[1])
+    end, step = jnp.where(lower, *own), jnp.where(lower, *steps)
+    pull = AffineTransform(step - stretch * jnp.where(stretch == 0, 0, end), 1 + stretch)
+    return Image.of(p, box(pull), p.traits.event_shape, elementwise=True)
+
+
+def _computes_ends(laws: Any) -> bool:
+    parts = jax.tree.leaves(laws, is_leaf=lambda part: isinstance(part, Image))
+    return any(isinstance(part, Image) and part.traits.moving for part in parts)
+
+
+def _ends(law: Law) -> tuple[jax.Array, jax.Array]:
+    """The two ends, and Σ |θ ∂end/∂θ| over the parameters, which scales their rounding error."""
+    leaves, tree = flatten(law)
+
+    def ends(*leaves: Any) -> jax.Array:
+        return jnp.stack(tree.unflatten(leaves).hull())
+
+    def shift(i: int) -> jax.Array:
+        only = tuple(leaf if j == i else None for j, leaf in enumerate(leaves))
+        return jnp.abs(partial_jvp(ends, tuple(leaves), only)[1])
+
+    floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return ends(*leaves), sum(map(shift, floats), jnp.zeros(()))

@@ -1,0 +1,148 @@
+"""Parameters on a border: a cut through the centre, a chance of 0 or 1, and ends that coincide."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as D
+import pytest
+from numpyro.distributions.transforms import AffineTransform
+from pytest import approx
+from scipy import integrate, special, stats
+
+import jaxbound as jb
+
+
+def with_slopes(divergence):
+    """The estimate and its gradient, for a function of one vector."""
+
+    def value(theta):
+        estimate = divergence(theta)
+        return estimate.value, estimate
+
+    step = jax.jit(jax.grad(value, has_aux=True))
+
+    def call(theta):
+        slopes, estimate = step(np.float32(theta))
+        assert estimate.status == 0
+        return estimate.value, slopes
+
+    return call
+
+
+def differences(function, theta, step=1e-7):
+    """From above, so that they can be taken at the least value of a parameter."""
+    theta = np.float64(theta)
+    return [(function(theta + h) - function(theta)) / step for h in step * np.eye(len(theta))]
+
+
+def kl_to_normal(frozen, low, high):
+    """KL from a SciPy law, cut to an interval, to the standard normal."""
+    top = frozen.logpdf(np.clip(frozen.median(), low, high))
+
+    def integral(f):
+        def term(x):
+            with np.errstate(all="ignore"):  # Far out, SciPy's log density may underflow.
+                return np.nan_to_num(np.exp(frozen.logpdf(x) - top) * f(x))
+
+        return integrate.quad(term, low, high, epsabs=1e-13, epsrel=1e-13)[0]
+
+    mass = integral(np.ones_like)
+    mean = integral(lambda x: frozen.logpdf(x) - stats.norm.logpdf(x)) / mass
+    return mean - top - np.log(mass)
+
+
+@pytest.mark.parametrize(
+    ("family", "frozen", "theta", "low", "high"),
+    [
+        (D.Laplace, stats.laplace, [0, 1], 0, None),
+        (D.Laplace, stats.laplace, [0, 2], -2, 0),
+        (D.StudentT, stats.t, [5, 0, 2], 0, None),
+        (D.SoftLaplace, stats.hypsecant, [1, 2], None, 1),
+        (D.Normal, stats.norm, [-40, 1], 0, None),
+        (D.Gamma, lambda a, rate: stats.gamma(a, 0, 1 / rate), [1, 2], 0, 3),
+    ],
+)
+def test_truncations_at_the_centre_at_an_end_and_far_out(family, frozen, theta, low, high):
+    if family is D.Gamma and not hasattr(D, "TruncatedGamma"):
+        pytest.skip("This numpyro has no truncated gamma.")
+
+    def ours(theta):
+        if family is D.Gamma:
+            return jb.kl(D.TruncatedGamma(*theta, low=low, high=high), D.Normal())
+        return jb.kl(D.TruncatedDistribution(family(*theta), low, high), D.Normal())
+
+    def exact(theta):
+        ends = -np.inf if low is None else low, np.inf if high is None else high
+        return kl_to_normal(frozen(*theta), *ends)
+
+    value, slopes = with_slopes(ours)(theta)
+    assert value == approx(exact(np.float64(theta)), rel=1e-5)
+    assert slopes == approx(differences(exact, theta, 1e-5), rel=1e-3, abs=1e-4)
+
+
+def test_a_mixtures_cdf_has_its_density_as_slope_at_a_centre():
+    mixture = jb.Mixture([D.Laplace(0.0, 2.0), D.StudentT(3.0, 0.0, 1.0)])
+    assert jax.grad(mixture.cdf)(0.0) == approx((0.25 + stats.t(3).pdf(0)) / 2, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "pmf"),
+    [
+        (lambda t: D.Binomial(10, t), lambda k, t: stats.binom.pmf(k, 10, t)),
+        (lambda t: D.Binomial(3, 1 - t), lambda k, t: stats.binom.pmf(k, 3, 1 - t)),
+        (lambda t: D.Geometric(1 - t), lambda k, t: (1 - t) * t**k),
+        (D.Bernoulli, stats.bernoulli.pmf),
+        (D.Poisson, stats.poisson.pmf),
+    ],
+)
+def test_tv_has_its_one_sided_slope_where_outcomes_are_ruled_out(family, pmf):
+    def exact(theta):
+        k = np.arange(50)
+        return np.abs(pmf(k, theta[0]) - stats.poisson.pmf(k, 1.5)).sum() / 2
+
+    value, slopes = with_slopes(lambda t: jb.tv(family(t[0]), D.Poisson(1.5)))([0])
+    assert value == approx(exact([0.0]), abs=1e-6)
+    assert slopes == approx(differences(exact, [0]), abs=1e-4)
+
+
+def test_saturated_chances_have_no_nan_in_their_gradient():
+    def total(z):
+        binomial = jb.kl(D.Binomial(10, jax.nn.sigmoid(z)), D.Binomial(10, 0.9))
+        probs = jax.nn.softmax(jnp.array([z, 0, 0]))
+        multinomial = jb.kl(D.Multinomial(3, probs), D.Multinomial(3, jnp.ones(3) / 3))
+        return binomial.value + multinomial.value
+
+    value, slope = jax.jit(jax.value_and_grad(total))(200.0)
+    assert value == approx(3 * np.log(3) - 10 * np.log(0.9), rel=1e-6)
+    assert slope == 0
+
+
+def test_kl_is_finite_where_only_rounding_parts_two_ends():
+    def exact(ends):
+        low, high = ends
+        return np.log((high - low) / np.log(high / low)) - np.log(low * high) / 2
+
+    ours = with_slopes(lambda ends: jb.kl(D.LogUniform(*ends), D.Uniform(*ends)))
+    for ends in [(1, 10), (1, 100), (2, 5), (1e-4, 0.1), (0.01, 10)]:
+        value, slopes = ours(ends)
+        assert value == approx(exact(ends), abs=1e-5)
+        assert slopes == approx(differences(exact, ends, 1e-5 * ends[0]), rel=1e-3, abs=1e-5)
+
+
+def test_kl_is_infinite_where_more_than_rounding_does():
+    @jax.jit
+    def kl(p, q):
+        return jb.kl(D.LogUniform(*p), D.TruncatedDistribution(D.Normal(), *q)).value
+
+    assert kl((1.0, 2.0), (1.0, np.inf)) < np.inf
+    assert kl((1.0, 2.0), (1.0, 1.9999)) == kl((1e-9, 1.0), (1e-7, 1.0)) == np.inf
+    assert jb.kl(D.TruncatedNormal(low=1.0, high=np.inf), D.LogUniform(1.0, 2.0)).value == np.inf
+
+
+def test_sampled_kl_is_finite_on_a_stretched_box():
+    low, high = np.float32([[0.1, 0.2, -0.3], [0.7, 0.9, 0.4]])
+    unit = D.Beta(np.full(3, 2.0), 2.0).to_event(1)
+    p = D.TransformedDistribution(unit, AffineTransform(low, high - low))
+    estimate = jb.kl(p, D.Uniform(low, high).to_event(1), key=jax.random.key(0))
+    each = -special.betaln(2, 2) + 2 * (special.digamma(2) - special.digamma(4))
+    assert abs(estimate.value - 3 * each) < 4 * estimate.stderr < 0.02
