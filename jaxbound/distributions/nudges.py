@@ -68,7 +68,7 @@ def within(p: Law, q: Law, dtype: str) -> Law:
     stretch = (steps[1] - steps[0]) / (own[1] - own[0])
     # Work from the end nearer to zero, which has the most digits to lose.
     lower = jnp.abs(own[0]) <= jnp.abs(own[1])
-    end, step = jnp.where(lower, *own), jnp.where(lower, *steps)
+    end, step = (jnp.where(lower, pair[0], pair[1]) for pair in (own, steps))
     pull = AffineTransform(step - stretch * jnp.where(stretch == 0, 0, end), 1 + stretch)
     return Image.of(p, box(pull), p.traits.event_shape, elementwise=True)
 
