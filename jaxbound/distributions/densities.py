@@ -1,6 +1,7 @@
-"""A family's log density: numpyro's own, except where that is slow or has a wrong derivative."""
+"""A family's log density and CDF: numpyro's, unless that is slow or has a wrong derivative."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.scipy.special import gammainc, gammaincc, gammaln
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.distributions import supports, tails
 from jaxbound.distributions.draws import builtin_name
+from jaxbound.distributions.law import VAST
 
 CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 
@@ -18,13 +20,8 @@ CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale
 def log_prob(d: Any, x: jax.Array) -> jax.Array:
     """The log density of one member `d` at the rows of `x`, which lie in its support."""
     name = builtin_name(d)
-    if "Truncated" in name and hasattr(d, "base_dist"):
-        # numpyro's normaliser has a wrong or NaN derivative at a cut through the centre or an end.
-        base, ends = d.base_dist, jnp.array(supports.ends(d.support), float)
-        if tails.has_tails(base):
-            return log_prob(base, x) - _log_mass(base, ends)
-        if builtin_name(base) == "Gamma":
-            return log_prob(base, x) - _log_gamma_mass(base, ends)
+    if mass := _mass_of_base(d):
+        return log_prob(d.base_dist, x) - mass(*supports.ends(d.support))
     if name == "BinomialProbs":  # numpyro clamps away from 0 and 1.
         n, k = d.total_count * 1.0, x * 1.0
         ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
@@ -50,6 +47,17 @@ def log_prob(d: Any, x: jax.Array) -> jax.Array:
     return d.log_prob(x)
 
 
+def cdf(d: Any, x: jax.Array) -> jax.Array:
+    """The distribution function of a scalar `d`, at points inside its support."""
+    if mass := _mass_of_base(d):
+        low, high = supports.ends(d.support)
+        return jnp.exp(jax.vmap(mass, (None, 0))(low, x) - mass(low, high))
+    if tails.has_tails(d):
+        upper, logs = tails.log_tails(d, x)
+        return jnp.where(upper, -jnp.expm1(logs), jnp.exp(logs))
+    return d.cdf(x)
+
+
 def rounded_abs(x: jax.Array, width: Any) -> jax.Array:
     """|x|, with the derivatives of a rounded corner, so that quadrature sees the second one."""
     most = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
@@ -72,6 +80,20 @@ def _log_power(base: Any, count: jax.Array) -> jax.Array:
     return count * jnp.log(jnp.where(count == 0, 1.0, base))
 
 
+def _mass_of_base(d: Any) -> Callable[[Any, Any], jax.Array] | None:
+    """For a truncation, the log mass of its base between two points.
+
+    numpyro's own has a wrong or NaN derivative at a cut through the centre, or at an end.
+    """
+    if "Truncated" not in builtin_name(d) or not hasattr(d, "base_dist"):
+        return None
+    gamma = builtin_name(d.base_dist) == "Gamma"
+    if not (gamma or tails.has_tails(d.base_dist)):
+        return None
+    mass = _log_gamma_mass if gamma else _log_mass
+    return lambda low, high: mass(d.base_dist, jnp.array([low, high], float))
+
+
 def _log_mass(d: Any, ends: jax.Array) -> jax.Array:
     """The log mass between two ends, which may be infinite."""
     finite = jnp.isfinite(ends)
@@ -87,6 +109,6 @@ def _log_gamma_mass(d: Any, ends: jax.Array) -> jax.Array:
     above = jnp.where(inner, gammaincc(1.0 * d.concentration, x), ends <= 0)
     mass = jnp.where(below[0] > 0.5, above[0] - above[1], below[1] - below[0])
     # A cut at zero removes nothing, until it moves.
-    at_zero = jnp.where(ends[0] == 0, d.rate * 0.0 ** (d.concentration - 1), 0)
+    at_zero = jnp.where(ends[0] == 0, d.rate * jnp.minimum(0.0 ** (d.concentration - 1), VAST), 0)
     mass = graft(mass, mass - jax.lax.stop_gradient(at_zero) * ends[0])
-    return jnp.where(mass > 0, jnp.log(mass), jnp.inf)  # If it underflows, no density is found.
+    return jnp.where(mass > 0, jnp.log(mass), jnp.nan)  # If it underflows, no density is found.

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from jaxbound.core import result
 from jaxbound.core.gradients import graft, hold_if
-from jaxbound.distributions import densities, draws, supports, tails
+from jaxbound.distributions import densities, draws, supports
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, Traits, all_of_row
 
@@ -114,14 +114,8 @@ class Family(Law):
         low, high = self.hull()
         x = jnp.floor(x) if self.traits.integers else x
         inside = (x >= low if self.traits.integers else x > low) & (x < high)
-
-        def cdf(member: Box, x: jax.Array) -> jax.Array:
-            if not tails.has_tails(d := unbox(member)):
-                return d.cdf(x)
-            upper, logs = tails.log_tails(d, x)
-            return jnp.where(upper, -jnp.expm1(logs), jnp.exp(logs))
-
-        return jnp.where(inside, guarded(cdf, self.member, x, inside, 0.0), x >= high)
+        value = guarded(lambda boxed, x: densities.cdf(unbox(boxed), x), self.member, x, inside, 0)
+        return jnp.where(inside, value, x >= high)
 
     def _pilot(self) -> jax.Array:
         d = jax.lax.stop_gradient(self).dist

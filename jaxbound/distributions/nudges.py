@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from numpyro.distributions.transforms import AffineTransform
 
-from jaxbound.core.gradients import clamp, partial_jvp
+from jaxbound.core.gradients import graft, partial_jvp
 from jaxbound.core.staging import flatten
+from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import box
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
-from jaxbound.distributions.law import CONTINUOUS, Law
+from jaxbound.distributions.law import ATOM, CONTINUOUS, Law
 from jaxbound.distributions.wrappers import Image
 
 _LEAST = 1e-30
@@ -30,25 +31,34 @@ _CHANCES = {
 }
 
 
-def with_every_outcome(law: Law) -> Law:
-    """`law`, with a trace of mass on each outcome that a probability or rate of 0 or 1 rules out.
+def with_every_outcome(law: Any) -> Any:
+    """`law`, with a trace of mass on each outcome that a weight, rate or chance rules out.
 
     The mass of such an outcome has a derivative, which a log density of -inf cannot carry.
     """
+    if law.traits.kinds != {ATOM}:
+        return law
 
     def nudge(part: Any) -> Any:
+        if isinstance(part, Blend):
+            stacks = tuple(map(with_every_outcome, part.stacks))
+            return dataclasses.replace(part, stacks=stacks, weights=_off_ends(part.weights))
         if isinstance(part, Table):
-            least = jnp.log(clamp(part.probs, _LEAST, 1))
-            logs = jnp.where(part.probs == 0, least, part.log_probs)
+            traces = jnp.log(_off_ends(part.probs))
+            logs = jnp.where(part.log_probs == -jnp.inf, traces, part.log_probs)
             return dataclasses.replace(part, log_probs=logs)
         if isinstance(part, Family) and builtin_name(part.dist) in _CHANCES:
             d = copy.copy(part.dist)
             name, most = _CHANCES[builtin_name(d)]
-            setattr(d, name, clamp(1.0 * getattr(d, name), _LEAST, most))
+            setattr(d, name, _off_ends(1.0 * getattr(d, name), most))
             return dataclasses.replace(part, member=box(d))
         return part
 
-    return jax.tree.map(nudge, law, is_leaf=lambda part: isinstance(part, Table | Family))
+    return jax.tree.map(nudge, law, is_leaf=lambda part: isinstance(part, Blend | Table | Family))
+
+
+def _off_ends(value: jax.Array, most: float = 1.0) -> jax.Array:
+    return graft(jnp.where(value == 0, _LEAST, jnp.minimum(value, most)), value)
 
 
 def within(p: Law, q: Law, dtype: str) -> Law:
@@ -59,12 +69,16 @@ def within(p: Law, q: Law, dtype: str) -> Law:
     plain = all(law.traits.kinds == {CONTINUOUS} and law.traits.rectangular for law in (p, q))
     if not (plain and p.traits.bounded and q.traits.bounded and _computes_ends([p, q])):
         return p
-    (own, own_slack), (other, slack) = (_ends(law) for law in jax.lax.stop_gradient((p, q)))
-    slack = 2 * jnp.finfo(dtype).eps * (own_slack + slack)
-    outward = jnp.array([-1.0, 1.0]).reshape(2, *[1] * (own.ndim - 1))
-    excess = outward * (own - other)
-    passes = (excess > 0) & (excess <= slack) & (slack < jnp.inf)
-    steps = jnp.where(passes, -outward * (excess + 1e-6 * slack), 0)
+    fixed, other = jax.lax.stop_gradient((p, q))
+    own, own_slack = _with_slack(fixed, "hull")
+    ends, slack = _with_slack(other, "edges")
+    slack = 2 * jnp.finfo(dtype).eps * (own_slack[:, None] + slack)
+    # Far from zero, rounding is as wide as the law, and a gap of that size is a real one.
+    width = own[1] - own[0] if p.traits.event_shape else fixed.landmarks()[1].max()
+    slack = jnp.minimum(slack, 1e-3 * jnp.where(width < jnp.inf, width, 0))
+    inward = jnp.array([1.0, -1.0]).reshape(2, *[1] * (own.ndim - 1))
+    excess = inward[:, None] * (ends - own[:, None])
+    steps = inward * jnp.where((excess > 0) & (excess <= slack), excess + 1e-6 * slack, 0).max(1)
     stretch = (steps[1] - steps[0]) / (own[1] - own[0])
     # Work from the end nearer to zero, which has the most digits to lose.
     lower = jnp.abs(own[0]) <= jnp.abs(own[1])
@@ -78,16 +92,17 @@ def _computes_ends(laws: Any) -> bool:
     return any(isinstance(part, Image) and part.traits.moving for part in parts)
 
 
-def _ends(law: Law) -> tuple[jax.Array, jax.Array]:
-    """The two ends, and Σ |θ ∂end/∂θ| over the parameters, which scales their rounding error."""
+def _with_slack(law: Law, method: str) -> tuple[jax.Array, jax.Array]:
+    """The law's ends, and Σ |θ ∂end/∂θ| over the parameters, which scales their rounding error."""
     leaves, tree = flatten(law)
 
     def ends(*leaves: Any) -> jax.Array:
-        return jnp.stack(tree.unflatten(leaves).hull())
+        return jnp.stack(getattr(tree.unflatten(leaves), method)())
 
     def shift(i: int) -> jax.Array:
         only = tuple(leaf if j == i else None for j, leaf in enumerate(leaves))
         return jnp.abs(partial_jvp(ends, tuple(leaves), only)[1])
 
     floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return ends(*leaves), sum(map(shift, floats), jnp.zeros(()))
+    found = ends(*leaves)
+    return found, sum(map(shift, floats), jnp.zeros_like(found))

@@ -12,6 +12,7 @@ from jaxbound.distributions.boxes import unbox
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
+from jaxbound.distributions.nudges import with_every_outcome
 from jaxbound.distributions.wrappers import Image
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.problem import Problem
@@ -40,7 +41,7 @@ def log_bin_masses(law: Law, edges: jax.Array, dtype: str) -> tuple[jax.Array, j
     def log_densities(params: Any, x: jax.Array, kind: int) -> jax.Array:
         return params[0].log_density(x, kind)[None]
 
-    problem = Problem((law, edges), log_densities, terms, [law], breaks=edges)
+    problem = Problem((with_every_outcome(law), edges), log_densities, terms, [law], breaks=edges)
     sums, converged = deterministic.solve(problem, None, dtype)
     return jnp.log(sums.values + tails.LEAST_MASS), converged
 

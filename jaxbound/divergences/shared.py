@@ -16,6 +16,7 @@ from jaxbound.core.gradients import clamp, graft
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import VANISHING, Law
+from jaxbound.distributions.nudges import with_every_outcome
 from jaxbound.divergences import deterministic
 from jaxbound.divergences.methods import Options
 from jaxbound.divergences.motion import motion_of
@@ -58,6 +59,7 @@ def distances(
         key = need_key(key, "estimate distances between multivariate distributions by sampling")
         found = _by_sampling(laws, asked, key, options.budget or 2**14 * len(laws))
     else:
+        *named, mixture = map(with_every_outcome, laws)
         found = _by_rule(named, mixture, asked, options)
     return Distances(
         clamp(found.values, 0, 1), jax.lax.stop_gradient(found.errors), found.converged

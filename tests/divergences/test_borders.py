@@ -80,6 +80,15 @@ def test_truncations_at_the_centre_at_an_end_and_far_out(family, frozen, theta, 
     assert slopes == approx(differences(exact, theta, 1e-5), rel=1e-3, abs=1e-4)
 
 
+def test_the_cdf_of_a_truncation():
+    def cdf(base):
+        return jb.Mixture([D.TruncatedDistribution(base, low=0.0)]).cdf(0.02)
+
+    assert cdf(D.Normal(-40.0, 1.0)) == approx(stats.truncnorm(40, np.inf, -40).cdf(0.02), rel=1e-5)
+    # Past its centre a Laplace is exponential, so it forgets where the centre was.
+    assert jax.grad(lambda loc: cdf(D.Laplace(loc, 1.0)))(0.0) == approx(0, abs=1e-6)
+
+
 def test_a_mixtures_cdf_has_its_density_as_slope_at_a_centre():
     mixture = jb.Mixture([D.Laplace(0.0, 2.0), D.StudentT(3.0, 0.0, 1.0)])
     assert jax.grad(mixture.cdf)(0.0) == approx((0.25 + stats.t(3).pdf(0)) / 2, rel=1e-6)
@@ -93,6 +102,10 @@ def test_a_mixtures_cdf_has_its_density_as_slope_at_a_centre():
         (lambda t: D.Geometric(1 - t), lambda k, t: (1 - t) * t**k),
         (D.Bernoulli, stats.bernoulli.pmf),
         (D.Poisson, stats.poisson.pmf),
+        (
+            lambda t: jb.Mixture([D.Binomial(2, 0.5), D.Poisson(4.0)], jnp.array([1 - t, t])),
+            lambda k, t: (1 - t) * stats.binom.pmf(k, 2, 0.5) + t * stats.poisson.pmf(k, 4),
+        ),
     ],
 )
 def test_tv_has_its_one_sided_slope_where_outcomes_are_ruled_out(family, pmf):
@@ -103,6 +116,15 @@ def test_tv_has_its_one_sided_slope_where_outcomes_are_ruled_out(family, pmf):
     value, slopes = with_slopes(lambda t: jb.tv(family(t[0]), D.Poisson(1.5)))([0])
     assert value == approx(exact([0.0]), abs=1e-6)
     assert slopes == approx(differences(exact, [0]), abs=1e-4)
+
+
+def test_a_decomposition_has_the_slope_at_a_rate_of_zero():
+    """Each error is the predictor's mass at 0, which is e⁻ᵗ, less the task's."""
+    densities = jb.Tasks(D.Poisson(np.array([1.0, 2.0])))
+    histograms = jb.Tasks.from_data([0, 1, 1, 0, 1, 2], list("aaabbb"), bins=[1, 2])
+    for tasks in (densities, histograms):
+        slope = jax.grad(lambda t, tasks=tasks: jb.decompose(D.Poisson(t), tasks).mean_error)(0.0)
+        assert slope == approx(-1, abs=1e-5)
 
 
 def test_saturated_chances_have_no_nan_in_their_gradient():
@@ -129,6 +151,17 @@ def test_kl_is_finite_where_only_rounding_parts_two_ends():
         assert slopes == approx(differences(exact, ends, 1e-5 * ends[0]), rel=1e-3, abs=1e-5)
 
 
+def test_kl_to_computed_ends_from_integer_ones():
+    exact = np.log(np.log(5) / 4) + (5 * np.log(5) - 4) / 4
+    assert jb.kl(D.Uniform(1, 5), D.LogUniform(1, 5)).value == approx(exact, abs=1e-5)
+
+
+def test_kl_is_finite_at_an_inner_end_of_a_mixture():
+    q = jb.Mixture(D.Uniform(np.array([1.0, 20.0]), np.array([10.0, 50.0])))
+    exact = np.log(18 / np.log(10)) - np.log(10) / 2
+    assert jb.kl(D.LogUniform(1.0, 10.0), q).value == approx(exact, abs=1e-5)
+
+
 def test_kl_is_infinite_where_more_than_rounding_does():
     @jax.jit
     def kl(p, q):
@@ -137,6 +170,9 @@ def test_kl_is_infinite_where_more_than_rounding_does():
     assert kl((1.0, 2.0), (1.0, np.inf)) < np.inf
     assert kl((1.0, 2.0), (1.0, 1.9999)) == kl((1e-9, 1.0), (1e-7, 1.0)) == np.inf
     assert jb.kl(D.TruncatedNormal(low=1.0, high=np.inf), D.LogUniform(1.0, 2.0)).value == np.inf
+    shifts = (AffineTransform(loc, 1.0) for loc in (1e6, 1e6 + 0.375))
+    p, q = (D.TransformedDistribution(D.Exponential(9.0), shift) for shift in shifts)
+    assert jb.kl(p, q).value == np.inf
 
 
 def test_sampled_kl_is_finite_on_a_stretched_box():
