@@ -45,6 +45,7 @@ def test_readme_example_prints_what_the_readme_shows(capsys):
     assert capsys.readouterr().out == shown
 
 
+@pytest.mark.slow
 @holding("```python", "docs/*.md")
 def test_page(path):
     namespace = {"__name__": path.stem}

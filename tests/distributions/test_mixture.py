@@ -78,6 +78,7 @@ def test_values_and_gradients_keep_float64_accuracy(family, dims, device, tune):
         ("logistic", 1, "cpu"),
     ],
 )
+@pytest.mark.slow
 def test_a_log_likelihood_has_every_derivative(family, dims, device, tune):
     """A sum over many blocks has a faster gradient, which must serve only where it is right."""
     tune(device, block=2**11)

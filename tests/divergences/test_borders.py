@@ -11,6 +11,8 @@ from scipy import integrate, special, stats
 
 import jaxbound as jb
 
+pytestmark = pytest.mark.slow
+
 
 def with_slopes(divergence):
     """The estimate and its gradient, for a function of one vector."""

@@ -36,6 +36,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.slow
 def test_gradients_match_differences_and_sampling_is_unbiased(name):
     divergence = jb.squared_hellinger if name == "transformed" else jb.tv
 

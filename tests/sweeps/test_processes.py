@@ -15,6 +15,8 @@ import jaxbound as jb
 
 from . import jobs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected():
