@@ -36,6 +36,7 @@ FORMS += [("full student", 3), ("logistic", 2)]
     ("family", "dims", "device"),
     [(*form, "cpu") for form in FORMS] + [("normal", dims, "accelerator") for dims in (1, 8)],
 )
+@pytest.mark.slow
 def test_values_and_gradients_keep_float64_accuracy(family, dims, device, tune):
     tune(device, block=2**12)  # Small blocks, so that the blocked path runs.
 

@@ -178,6 +178,7 @@ def test_mixture_and_its_weight():
 
 
 @pytest.mark.parametrize("family", [D.Normal, D.Logistic])
+@pytest.mark.slow
 def test_hundreds_of_spikes(family):
     rng = np.random.default_rng(0)
     scale = np.exp(rng.uniform(-9, -3 if family is D.Normal else -4, 300)).astype("f")

@@ -27,6 +27,7 @@ def report():
     return jb.estimate_risk(*draw(), key=KEY)
 
 
+@pytest.mark.slow
 def test_both_intervals_cover_and_the_standard_error_is_honest():
     truth = cases.true_risk(0.7)
     reports = [jb.estimate_risk(*draw(seed), key=jax.random.key(seed)) for seed in range(60)]

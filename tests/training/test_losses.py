@@ -82,6 +82,7 @@ def test_one_task_a_batch_reaches_the_full_batch_answer_from_afar_after_a_warm_s
     assert train(0)["mean"] == pytest.approx(20)
 
 
+@pytest.mark.slow
 def test_fit_reaches_the_minimiser_from_200_far_starts():
     best = minimize(convergence, [0.5, 0], method="Nelder-Mead").x
     for start in cases.far_starts(best[0], np.exp(best[1])):

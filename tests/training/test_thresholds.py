@@ -13,6 +13,7 @@ from examples.schools import normal
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_the_selected_threshold_matches_a_fine_grid_and_beats_both_ends(seed):
     source, tuning, held_out = cases.weighted_tasks(seed, noise=2.0)
     found = jb.select_truncation(normal, START, source, tuning, held_out, key=KEY)
@@ -25,6 +26,7 @@ def test_the_selected_threshold_matches_a_fine_grid_and_beats_both_ends(seed):
     assert found.margin == pytest.approx(margins[0, 2], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_tau_passes_through_the_barycenter_and_the_fit():
     source, tuning, _ = cases.weighted_tasks(0)
 
