@@ -30,9 +30,9 @@ def numbers(name: str, column: Any) -> np.ndarray:
     return array
 
 
-def is_table(rows: Any) -> bool:
-    """Whether `rows` has named columns, as a data frame or a dict of columns does."""
-    return hasattr(rows, "columns") or isinstance(rows, Mapping)
+def header(rows: Any) -> list[Any]:
+    """The names of the columns of a data frame or a dict. Anything else has none."""
+    return list(rows if isinstance(rows, Mapping) else getattr(rows, "columns", ()))
 
 
 def matrix(name: str, rows: Any) -> np.ndarray:
@@ -40,12 +40,12 @@ def matrix(name: str, rows: Any) -> np.ndarray:
 
     Each column is contiguous, since NumPy is several times slower along a short last axis.
     """
-    if is_table(rows):
+    if labels := header(rows):
         check_row_order(**{name: rows})
-        titles = [name if hasattr(rows, "columns") else f"{name}[{label!r}]" for label in rows]
-        read = [numbers(title, rows[label]) for title, label in zip(titles, rows, strict=True)]
+        titles = [name if hasattr(rows, "columns") else f"{name}[{label!r}]" for label in labels]
+        read = [numbers(title, rows[label]) for title, label in zip(titles, labels, strict=True)]
         if len(lengths := set(map(len, read))) != 1:
-            raise ValueError(f"{name} needs columns of one length, but they have {lengths or 0}.")
+            raise ValueError(f"{name} needs columns of one length, but they have {lengths}.")
         return np.stack(read).T
     if np.ndim(rows) != 2:
         return numbers(name, rows)[:, None]
