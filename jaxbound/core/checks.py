@@ -113,6 +113,13 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
     return array
 
 
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """The names of the columns of a data frame or a dict, and None for anything else."""
+    if isinstance(table, Mapping):
+        return tuple(table)
+    return tuple(table.columns) if hasattr(table, "columns") else None
+
+
 def check_row_order(**columns: Any) -> None:
     """Refuses pandas objects, also within dicts, that label the same rows in different orders."""
     for name, table in list(columns.items()):

@@ -1,11 +1,11 @@
 """Reads columns of data as users hold them, on the host. Errors name the column."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxbound.core import FINITE, Status, check_row_order
+from jaxbound.core import FINITE, Status, check_row_order, column_names
 
 
 def describe(name: str, column: Any) -> str:
@@ -30,17 +30,12 @@ def numbers(name: str, column: Any) -> np.ndarray:
     return array
 
 
-def header(rows: Any) -> list[Any]:
-    """The names of the columns of a data frame or a dict. Anything else has none."""
-    return list(rows if isinstance(rows, Mapping) else getattr(rows, "columns", ()))
-
-
 def matrix(name: str, rows: Any) -> np.ndarray:
     """Rows × columns of finite numbers, from a table, a matrix or a single column.
 
     Each column is contiguous, since NumPy is several times slower along a short last axis.
     """
-    if labels := header(rows):
+    if labels := column_names(rows):
         check_row_order(**{name: rows})
         titles = [name if hasattr(rows, "columns") else f"{name}[{label!r}]" for label in labels]
         read = [numbers(title, rows[label]) for title, label in zip(titles, labels, strict=True)]

@@ -10,17 +10,18 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import optimize, sparse, special
 
-from jaxbound.epistemic.columns import header, matrix, require_rows
+from jaxbound.core import column_names
+from jaxbound.epistemic.columns import matrix, require_rows
 
 MOST_ENTRIES = 2 * 10**8
 
 
 def covariates(x: Any, at: Any) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the shared points as matrices with the same columns."""
-    if header(x) and header(at):
-        if missing := [name for name in header(x) if name not in header(at)]:
+    if (wanted := column_names(x)) and (given := column_names(at)):
+        if missing := [name for name in wanted if name not in given]:
             raise ValueError(f"at lacks the columns {missing} of x.")
-        at = {name: at[name] for name in header(x)}
+        at = {name: at[name] for name in wanted}
     x, at = matrix("x", x), matrix("at", at)
     if x.shape[1] != at.shape[1] or len(at) == 0:
         raise ValueError(f"at must hold points with the {x.shape[1]} columns of x; got {at.shape}.")

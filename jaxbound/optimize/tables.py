@@ -1,6 +1,5 @@
 """Feature tables as users hold them, as one centred float matrix."""
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import Status, check_row_order, flag, is_concrete, result, static
+from jaxbound.core import Status, check_row_order, column_names, flag, is_concrete, result, static
 from jaxbound.optimize.columns import as_array, is_text, read_column
 
 MOST_LEVELS = 1_000
@@ -52,7 +51,7 @@ class Encoding:
     def encode(self, x: Any) -> tuple[jax.Array, Any]:
         """The matrix for a new table, or the vector for one row; and its status."""
         one_row = False
-        if _header(x) is None:
+        if column_names(x) is None:
             x = _array("x", x)
             one_row = x.ndim == 0 or (x.ndim == 1 and len(x) == len(self.levels) > 1)
             x = x.reshape(1, -1) if one_row else x
@@ -102,12 +101,6 @@ def _float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float)
 
 
-def _header(table: Any) -> tuple[Any, ...] | None:
-    if isinstance(table, Mapping):
-        return tuple(table)
-    return tuple(table.columns) if hasattr(table, "columns") else None
-
-
 def _array(name: str, table: Any) -> Any:
     """Traced arrays stay in JAX. All else goes to NumPy, so it can be checked inside `jit`."""
     if isinstance(table, jax.Array | list | tuple) and not is_concrete(table):
@@ -117,7 +110,7 @@ def _array(name: str, table: Any) -> Any:
 
 def _read(name: str, given: Any) -> _Table:
     check_row_order(**{name: given})
-    header = _header(given)
+    header = column_names(given)
     if header is not None:
         if len(set(header)) < len(header):
             repeated = sorted({str(label) for label in header if header.count(label) > 1})
