@@ -6,10 +6,12 @@ and an array count in a Multinomial is not hashable. A `Box` holds every attribu
 
 import functools
 import weakref
+from types import FunctionType
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import lazy_property
@@ -49,6 +51,8 @@ def box(value: Any) -> Any:
         return _Constant(value)
     if isinstance(value, _BOXED):
         return _take_apart(value)
+    if type(value) is functools.partial and _holds_arrays(value):  # A flow's network and weights.
+        return box(Partial(value.func, *value.args, **value.keywords))
     if jax.tree_util.all_leaves([value]):
         return _Constant(value)
     return jax.tree.map(box, value, is_leaf=lambda node: node is not value)
@@ -78,6 +82,12 @@ def box_distribution(name: str, value: Any) -> Box:
     return _take_apart(value)
 
 
+def holds_function(boxed: Any) -> bool:
+    """Whether a box holds a function, which may close over traced arrays, as a flow's masks are."""
+    nodes = jax.tree.leaves(boxed, is_leaf=lambda node: isinstance(node, _Constant | Partial))
+    return any(isinstance(unbox(node), functools.partial | FunctionType) for node in nodes)
+
+
 def group_alike(boxes: list[Box]) -> list[list[int]]:
     """The indices of the boxes, in groups that have one structure and so can be stacked."""
     groups: dict[Any, list[int]] = {}
@@ -85,6 +95,10 @@ def group_alike(boxes: list[Box]) -> list[list[int]]:
         leaves, tree = jax.tree.flatten(boxed)
         groups.setdefault((tree, tuple(map(np.shape, leaves))), []).append(i)
     return list(groups.values())
+
+
+def _holds_arrays(call: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((call.args, call.keywords)))
 
 
 def _take_apart(value: Any) -> Box:

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import transforms
 
 from jaxbound.core.staging import in_float64
-from jaxbound.distributions import members
+from jaxbound.distributions import members, simplex
 from jaxbound.distributions.batch import Batch, Shape, common_shape
 from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, box, unbox
@@ -161,6 +161,7 @@ def single_transforms(chain: Any) -> Iterator[Any]:
 def _transform(base: Batch, transform: Any) -> Batch:
     if isinstance(transform, transforms.AbsTransform):
         return Batch(Fold.of(base.law), base.shape)
+    transform = simplex.accurate(transform)
     event_shape, elementwise = base.law.traits.event_shape, members.is_elementwise(transform)
     bijection = Batch(*members.split_transform(transform, len(event_shape)))
     if not elementwise:

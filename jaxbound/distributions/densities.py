@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammainc, gammaincc, gammaln
 
 from jaxbound.core.gradients import clamp, graft
 from jaxbound.distributions import supports, tails
 from jaxbound.distributions.draws import builtin_name
-from jaxbound.distributions.law import VAST
+from jaxbound.distributions.gammas import FORMULAS, log_gamma_mass
 
 CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 
@@ -22,14 +21,10 @@ def log_prob(d: Any, x: jax.Array) -> jax.Array:
     name = builtin_name(d)
     if mass := _mass_of_base(d):
         return log_prob(d.base_dist, x) - mass(*supports.ends(d.support))
-    if name == "BinomialProbs":  # numpyro clamps away from 0 and 1.
-        n, k = d.total_count * 1.0, x * 1.0
-        ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
-        return ways + _log_power(d.probs, k) + (n - k) * jnp.log1p(jnp.where(k == n, 0, -d.probs))
-    if name == "MultinomialProbs":
-        return gammaln(d.total_count + 1.0) + (_log_power(d.probs, x) - gammaln(x + 1.0)).sum(-1)
-    if name == "Poisson":
-        return _log_power(d.rate, x) - gammaln(x + 1.0) - d.rate
+    if name == "HurdleProbs":
+        return _hurdle(d, x)
+    if name in FORMULAS:
+        return FORMULAS[name](d, x * 1.0)
     if name == "MultivariateNormal":  # numpyro solves for every point.
         whiten = solve_triangular(d.scale_tril, jnp.eye(x.shape[-1]), lower=True)
         peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
@@ -75,9 +70,14 @@ def corner(d: Any) -> tuple[Any, Any] | None:
     return (1.0 * core.loc, CORNER * jax.lax.stop_gradient(core.scale)) if kinked else None
 
 
-def _log_power(base: Any, count: jax.Array) -> jax.Array:
-    """count × log(base). Unlike that of `xlogy`, its derivative is zero where both are zero."""
-    return count * jnp.log(jnp.where(count == 0, 1.0, base))
+def _hurdle(d: Any, k: jax.Array) -> jax.Array:
+    """Each count takes the log of its own side of the gate, since the other may be zero."""
+    if hasattr(d, "gate_logits"):
+        gate = jax.nn.log_sigmoid(jnp.where(k == 0, d.gate_logits, -d.gate_logits))
+    else:
+        gate = jnp.log(jnp.where(k == 0, d.gate, 1 - d.gate))
+    logs = log_prob(d.base_dist, jnp.append(jnp.maximum(k, 1), 0))
+    return gate + jnp.where(k == 0, 0, logs[:-1] - jnp.log(-jnp.expm1(logs[-1])))
 
 
 def _mass_of_base(d: Any) -> Callable[[Any, Any], jax.Array] | None:
@@ -90,7 +90,7 @@ def _mass_of_base(d: Any) -> Callable[[Any, Any], jax.Array] | None:
     gamma = builtin_name(d.base_dist) == "Gamma"
     if not (gamma or tails.has_tails(d.base_dist)):
         return None
-    mass = _log_gamma_mass if gamma else _log_mass
+    mass = log_gamma_mass if gamma else _log_mass
     return lambda low, high: mass(d.base_dist, jnp.array([low, high], float))
 
 
@@ -100,15 +100,3 @@ def _log_mass(d: Any, ends: jax.Array) -> jax.Array:
     upper, logs = tails.log_tails(d, jnp.where(finite, ends, d.loc))
     upper, logs = jnp.where(finite, upper, ends > 0), jnp.where(finite, logs, -jnp.inf)
     return tails.log_masses(upper, logs)[0]
-
-
-def _log_gamma_mass(d: Any, ends: jax.Array) -> jax.Array:
-    inner = (ends > 0) & (ends < jnp.inf)
-    x = d.rate * jnp.where(inner, ends, 1)
-    below = jnp.where(inner, gammainc(1.0 * d.concentration, x), ends > 0)
-    above = jnp.where(inner, gammaincc(1.0 * d.concentration, x), ends <= 0)
-    mass = jnp.where(below[0] > 0.5, above[0] - above[1], below[1] - below[0])
-    # A cut at zero removes nothing, until it moves.
-    at_zero = jnp.where(ends[0] == 0, d.rate * jnp.minimum(0.0 ** (d.concentration - 1), VAST), 0)
-    mass = graft(mass, mass - jax.lax.stop_gradient(at_zero) * ends[0])
-    return jnp.where(mass > 0, jnp.log(mass), jnp.nan)  # If it underflows, no density is found.

@@ -197,16 +197,17 @@ def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
 def _differences(shape: _Shape, points: Any) -> jax.Array:
     wide, dtype = points[0].reshape(len(points[0]), -1), shape.loc.dtype
     x = wide.astype(dtype)
+    # Nodes and draws are in float64. Far from zero, rounding one moves it by a share of a width.
+    info = jnp.finfo(dtype)
+    rest = wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant)
+    rest = jax.lax.stop_gradient(rest).astype(dtype)
     if x.shape[1] == 1:
-        # Quadrature needs the digits that rounding a node takes away.
-        info = jnp.finfo(dtype)
-        rest = jax.lax.stop_gradient(wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant))
-        x, rest = settled(x[:, 0]), settled(rest[:, 0].astype(dtype))
+        x, rest = settled(x[:, 0]), settled(rest[:, 0])
         if shape.fall:
             return shape.peak[:, None] - shape.fall((x - shape.loc + rest) * shape.whiten)
         square = _square(shape.loc, shape.whiten.reshape(-1, 1), x, rest)
         return _from_square(square, shape.peak, shape.power)
-    gap = _finite(x).T - shape.loc[:, :, None]
+    gap = _finite(x).T - shape.loc[:, :, None] + settled(_finite(rest)).T
     if shape.whiten.ndim == 2:
         z = gap * shape.whiten[:, :, None]
     else:

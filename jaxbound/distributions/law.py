@@ -4,6 +4,7 @@ numpyro's classes are converted to laws once, in `convert`. A batch of laws is a
 have extra leading axes, to be used under `vmap`. Laws run in float64, inside `in_float64`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -97,6 +98,12 @@ class Law:
         if isinstance(kind, int):
             return log_density if kind == own else jnp.full_like(log_density, -jnp.inf)
         return jnp.where(all_of_row(kind == own), log_density, -jnp.inf)
+
+
+def kind_argument(laws: Sequence[Law], kinds: jax.Array) -> Any:
+    """The points' kinds, as one integer where the laws allow only one."""
+    allowed = frozenset().union(*(law.traits.kinds for law in laws))
+    return min(allowed) if len(allowed) == 1 else kinds
 
 
 def all_of_row(condition: jax.Array) -> jax.Array:

@@ -26,6 +26,7 @@ _LEAST = 1e-30
 _CHANCES = {
     "BinomialProbs": ("probs", 1 - 2.0**-53),
     "GeometricProbs": ("probs", 1 - 2.0**-53),
+    "HurdleProbs": ("gate", 1 - 2.0**-53),
     "MultinomialProbs": ("probs", 1.0),
     "Poisson": ("rate", jnp.inf),
 }

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
-from numpyro.distributions import Distribution
 from numpyro.infer import Predictive
+from numpyro.infer.autoguide import AutoLaplaceApproximation
+from numpyro.ops.provenance import eval_provenance
 
 from jaxbound.core import check_row_order, need_key, whole_number
+from jaxbound.distributions.boxes import box
 from jaxbound.distributions.mixture import Mixture, mixture_of_draws
 
 
@@ -36,8 +38,9 @@ def predictive(
         args: The arguments to call the model and the guide with. They say what to predict.
         kwargs: Their keyword arguments.
         new_task: The latent sites that belong to a task, or the name of their plate. They are drawn
-            afresh given each draw of the others, which predicts a task that was not seen. By
-            default every site keeps its posterior, which predicts a task that was.
+            afresh given each draw of the others, which predicts a task that was not seen. List
+            every level within a task too, such as a school's classes. By default every site keeps
+            its posterior, which predicts a task that was seen.
         guide: An SVI guide to draw from.
         num_draws: How many draws to take from it.
         key: A random key. Only `new_task` and `guide` need one.
@@ -56,7 +59,7 @@ def predictive(
     params = {}
     if guide is not None:
         params, count = getattr(draws, "params", draws), whole_number("num_draws", num_draws)
-        draws = Predictive(guide, params=params, num_samples=count)(guide_key, *args, **kwargs)
+        draws = _from_guide(guide, params, count, guide_key, args, kwargs)
     elif hasattr(draws, "losses") and hasattr(draws, "params"):
         raise ValueError("draws is the result of SVI, so pass its guide= too.")
     sampled = hasattr(draws, "get_samples")
@@ -64,9 +67,7 @@ def predictive(
     if site is None:
         return mixture_of_draws(likelihood, draws, None)
 
-    def at_site(keyed: tuple[Any, jax.Array]) -> Distribution:
-        draw, key = keyed
-
+    def run(draw: Any, key: jax.Array) -> Any:
         def value(message: Any) -> Any:
             if message["type"] == "param":
                 return params.get(message["name"], draw.get(message["name"]))
@@ -82,10 +83,21 @@ def predictive(
             if message["type"] == "param" and (sampled or not jax.tree.leaves(message["value"]))
         }
         _check_sites(trace, site, fresh, {*draw, *params, *constants})
-        return trace[site]["fn"]
+        return trace
 
+    if fresh:
+        _check_dependants(run, jax.tree.map(lambda a: a[0], draws), task_key, site, fresh)
     keys = jax.random.split(task_key, len(jax.tree.leaves(draws)[0]))
-    return mixture_of_draws(at_site, (draws, keys), None)
+    return mixture_of_draws(lambda keyed: run(*keyed)[site]["fn"], (draws, keys), None)
+
+
+def _from_guide(guide: Any, params: Any, count: int, key: Any, args: Any, kwargs: Any) -> Any:
+    if not isinstance(guide, AutoLaplaceApproximation):
+        return Predictive(guide, params=params, num_samples=count)(key, *args, **kwargs)
+    # Called as a guide, it gives only the mode. Its spread comes from the data that it has seen.
+    if guide.prototype_trace is None:
+        raise ValueError("A Laplace guide must be the one that SVI fitted: it holds the data.")
+    return guide.sample_posterior(key, params, sample_shape=(count,))
 
 
 def _names(message: Any) -> set[str]:
@@ -113,6 +125,32 @@ def _check_sites(trace: Any, site: str, fresh: set[str], known: set[str]) -> Non
     if missing := [m["name"] for m in latent if m["name"] not in known and not fresh & _names(m)]:
         raise ValueError(
             f"draws has no values for {missing}. If they belong to a task, list them in new_task."
+        )
+
+
+def _check_dependants(
+    run: Callable[..., Any], draw: Any, key: jax.Array, site: str, fresh: set[str]
+) -> None:
+    """A site that keeps its posterior would cut `site` off from the fresh ones above it."""
+    kept: list[str] = []
+
+    def parameters(**values: Any) -> Any:
+        trace = run(values, values.pop(""))
+        samples = {name: m for name, m in trace.items() if m["type"] == "sample"}
+        kept.extend(name for name, m in samples.items() if name in draw and not fresh & _names(m))
+        return {name: jax.tree.leaves(box(m["fn"])) for name, m in samples.items()}
+
+    # The key, which no site can share a name with, is the source of all that is drawn afresh.
+    sources = eval_provenance(parameters, **draw, **{"": key})
+    parents = {name: frozenset().union(*found) for name, found in sources.items()}
+    stale: list[str] = []
+    for name in kept:
+        if parents[name] & {"", *stale}:
+            stale.append(name)
+    if parents[site] & set(stale):
+        raise ValueError(
+            f"The sites {[name for name in stale if name != site]} depend on those in new_task, "
+            "but would keep the values of a task that was seen. List them in new_task too."
         )
 
 

@@ -88,10 +88,9 @@ class Image(Law):
     @staticmethod
     def of(base: Law, bijection: Any, shape: tuple[int, ...], elementwise: bool) -> "Image":
         one, transform = base.traits, unbox(bijection)
-        # A power keeps 0 and ∞ as its ends, whatever the exponent.
-        shifts = (
-            bool(jax.tree.leaves(bijection)) and type(transform) is not transforms.PowerTransform
-        )
+        # A family's fixed ends are 0, 1 or ∞, which no exponent moves.
+        keeps_ends = type(transform) is transforms.PowerTransform and isinstance(base, Family)
+        shifts = bool(jax.tree.leaves(bijection)) and not keeps_ends
         limited = one.bounded or not one.rectangular
         traits = one._replace(
             event_shape=shape,

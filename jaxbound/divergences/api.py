@@ -16,7 +16,7 @@ from jaxbound.core.one_pass import scalar_in_float64
 from jaxbound.core.staging import flatten, in_float64
 from jaxbound.distributions import members
 from jaxbound.distributions.batch import common_shape, map_members
-from jaxbound.distributions.boxes import Box, box, box_distribution, unbox
+from jaxbound.distributions.boxes import Box, box, box_distribution, holds_function, unbox
 from jaxbound.distributions.convert import as_laws, is_valid, single_transforms
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.divergences import methods
@@ -236,4 +236,6 @@ def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
         return map_members(member, list(batches.values()), extra, group=group)
 
     single = all(members.is_single(unbox(boxed)) for boxed in boxes.values())
-    return (scalar_in_float64 if single else in_float64)(run, boxes, key)
+    # The one-pass rule calls `run` again later, when what a function closes over is out of scope.
+    one_pass = single and not holds_function(boxes)
+    return (scalar_in_float64 if one_pass else in_float64)(run, boxes, key)

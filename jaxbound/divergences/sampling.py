@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from scipy.special import stdtrit
 
 from jaxbound.core.gradients import graft, refuse_gradient
 from jaxbound.distributions.blend import Blend
-from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row
+from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, all_of_row, kind_argument
 from jaxbound.divergences.aligned import align, draw_pair
 from jaxbound.divergences.integrands import KL, Integrand
 from jaxbound.divergences.motion import Motion, carry, motion_of
+from jaxbound.divergences.probes import probe
 from jaxbound.divergences.sobol import uniforms
 
 _MOST_ENTRIES = 2**21  # In the points that are held at once.
@@ -134,12 +134,6 @@ def default_budget(laws: Sequence[Law], quasi: bool) -> int:
     return 2**15 if quasi and smooth and not any(law.traits.moving for law in laws) else 2**17
 
 
-def kind_argument(laws: Sequence[Law], kinds: jax.Array) -> Any:
-    """The points' kinds, as one integer where the laws allow only one."""
-    allowed = frozenset().union(*(law.traits.kinds for law in laws))
-    return min(allowed) if len(allowed) == 1 else kinds
-
-
 @jax.custom_jvp
 def first_order(x: jax.Array) -> jax.Array:
     """x, refusing a second derivative: part of that lives on a kink, where no point falls."""
@@ -206,7 +200,10 @@ def average(
     if integrand.high == math.inf:  # When a few points carry the spread, the tail is too heavy.
         converged &= ~(total * second**2 < 12 * fourth) | (stderr < 1e-3 * (jnp.abs(value) + 0.1))
     if integrand is KL:
-        value = jnp.where(_kl_diverges(laws, probe_key), jnp.inf, value)
+        p, q = jax.lax.stop_gradient(list(laws))
+        diverges, far_second = probe(p, q, *Design(1, 16, 1, False).draw(p, probe_key))
+        value = jnp.where(diverges, jnp.inf, value)
+        converged &= ~(far_second > second + 1)
     return value, masses.mean(0), stderr, converged
 
 
@@ -226,32 +223,3 @@ def _on_an_end(laws: Sequence[Law], x: jax.Array, kinds: jax.Array) -> jax.Array
     low, high = jnp.repeat(hulls, len(x) // len(laws), axis=0).swapaxes(0, 1)
     clear = (x - low > 1e-15 * jnp.abs(x) + 1e-305) & ((high - x > 1e-15 * abs(x)) | (kinds > ATOM))
     return ~all_of_row(clear | (kinds == ATOM))
-
-
-def _kl_diverges(laws: Sequence[Law], key: jax.Array) -> jax.Array:
-    """Looks where draws never go: just outside the hull of q, and far out along rays."""
-    p, q = jax.lax.stop_gradient(list(laws))
-    x, kinds = Design(1, 16, 1, False).draw(p, key)
-    (p_low, p_high), (q_low, q_high) = p.hull(), q.hull()
-    step = jnp.where(kinds == ATOM, 1, 1e-9 * (1 + jnp.abs(x)))
-    below = jnp.where(p_low < q_low, q_low - step, x)
-    above = jnp.where(p_high > q_high, q_high + step, x)
-    # Half of the rays follow one coordinate, where the tails of a product are heaviest.
-    centre, size = x[0], math.prod(x.shape[1:])
-    on_ray = (np.arange(size) == np.arange(16)[:, None] % size) | (np.arange(16)[:, None] < 8)
-    on_ray = np.roll(on_ray, 8, 0).reshape(x.shape)
-    scales = np.array([1e6, 1e8, 1e10])
-    rays = [jnp.where(on_ray, centre + scale * (x - centre), x) for scale in scales]
-    points = jnp.concatenate([below, above, *rays])
-    kind = kind_argument([p, q], jnp.concatenate([kinds] * 5))
-    a, b = (law.log_density(points, kind).reshape(5, 16) for law in (p, q))
-    outside = ((b == -jnp.inf) & (a > VANISHING / 2))[:2].any()
-    if p.traits.kinds != {CONTINUOUS}:
-        return outside
-    # The log of the integrand for each e-fold of distance. A straight, level line is a divergence.
-    growth = (
-        a[2:] + jnp.log(a[2:] - b[2:]) + np.log(scales)[:, None] * on_ray.reshape(16, -1).sum(1)
-    )
-    first, second = jnp.diff(growth, axis=0)
-    level = (second > -0.02) & (jnp.abs(second - first) < 0.02) & (a[4] - b[4] > 1e4)
-    return outside | level.any()

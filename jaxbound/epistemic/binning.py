@@ -12,7 +12,7 @@ from jaxbound.core.gradients import spoil
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions.batch import Batch, map_members
 from jaxbound.distributions.boxes import Box, box_distribution
-from jaxbound.distributions.convert import as_laws
+from jaxbound.distributions.convert import as_laws, simplify
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
 from jaxbound.distributions.mixture import working_dtype
@@ -50,6 +50,21 @@ def _require_same_outcomes(source: Tasks, target: Tasks) -> None:
     comparable = a is not None and b is not None and is_concrete(a, b)
     if comparable and not np.array_equal(np.float32(a), np.float32(b)):
         raise ValueError("source and target must share their covariate points, `at`.")
+
+
+def are_coded(source: Tasks, target: Tasks | None) -> bool:
+    """Whether the tasks' outcomes are codes that stand for other categories than 0, 1, 2, ..."""
+    categories = source.categories or (source if target is None else target).categories or ()
+    return categories != tuple(range(len(categories)))
+
+
+def require_categorical(name: str, batch: Batch) -> None:
+    """Only a categorical distribution can be compared with codes."""
+    if not isinstance(simplify(batch).law, Table):
+        raise ValueError(
+            f"{name} must be Categorical or Bernoulli, in the order of the tasks' categories. "
+            "To compare a distribution of numbers, build the tasks with bins=."
+        )
 
 
 def on_bins(name: str, batch: Batch, edges: Any, dtype: str) -> tuple[Batch, jax.Array]:

@@ -17,10 +17,10 @@ from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, unbox
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.kernels import log_add, map_blocks
-from jaxbound.distributions.law import VANISHING, Law, take
+from jaxbound.distributions.law import VANISHING, Law, kind_argument, take
 from jaxbound.divergences import methods
 from jaxbound.divergences.integrands import TV
-from jaxbound.divergences.sampling import Design, kind_argument
+from jaxbound.divergences.sampling import Design
 from jaxbound.divergences.shared import table_tv
 
 MOST_ENTRIES = 2**28

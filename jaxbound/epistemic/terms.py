@@ -26,7 +26,7 @@ from jaxbound.divergences.deterministic import is_discrete
 from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.methods import Options, estimate
 from jaxbound.epistemic import cells
-from jaxbound.epistemic.binning import on_bins, shared_edges
+from jaxbound.epistemic.binning import are_coded, on_bins, require_categorical, shared_edges
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 
@@ -104,9 +104,7 @@ def ask(
         given["target"] = require_tasks("target", target).barycenter
     boxes = {name: box_distribution(name, d) for name, d in given.items()}
     edges, options = shared_edges(source, target), options_for("auto", num_samples)
-    categories = source.categories or (source if target is None else target).categories or ()
-    coded = categories != tuple(range(len(categories)))
-    return Question(boxes, edges, optional_key(key), options, coded)
+    return Question(boxes, edges, optional_key(key), options, are_coded(source, target))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -147,11 +145,8 @@ def _measure(question: Question, wanted: tuple[str, ...]) -> Answer:
 
     converged = jnp.array(True)
     for name in names:
-        if question.coded and not isinstance(simplify(batches[name]).law, Table):
-            raise ValueError(
-                f"{name} must be Categorical or Bernoulli, in the order of the tasks' categories. "
-                "To compare a distribution of numbers, build the tasks with bins=."
-            )
+        if question.coded:
+            require_categorical(name, batches[name])
         if name in ("predictor", "best"):
             batches[name], binned = on_bins(name, batches[name], edges, options.dtype)
             converged &= binned.all()

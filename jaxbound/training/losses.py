@@ -1,6 +1,7 @@
 """The epistemic margin as a loss, for any training loop."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -29,7 +30,7 @@ from jaxbound.distributions.law import CONTINUOUS
 from jaxbound.divergences import tv
 from jaxbound.divergences.api import options_for, raise_if_invalid
 from jaxbound.epistemic import Decomposition, Tasks, decompose, noise_floor
-from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.binning import are_coded, shared_edges
 from jaxbound.epistemic.decomposition import METHODS, decomposition_of
 from jaxbound.epistemic.tasks import require_tasks
 from jaxbound.epistemic.terms import Question, ask
@@ -222,8 +223,9 @@ def make_reference(
     centre = box_distribution("best", source.barycenter if best is None else best)
     sides = [tasks.barycenter.batch_shape for tasks in (source, target) if tasks is not None]
     shape = common_shape(source=sides[0], target=sides[-1])
-    edges = shared_edges(source, target)
-    return reference_to(centre, edges, optional_key(key), shape, options_for("auto", num_samples))
+    edges, options = shared_edges(source, target), options_for("auto", num_samples)
+    reference = reference_to(centre, edges, optional_key(key), shape, options)
+    return dataclasses.replace(reference, coded=are_coded(source, target))
 
 
 def _indices(points: Any, shape: tuple[int, ...]) -> Any:

@@ -26,7 +26,7 @@ from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, Traits,
 from jaxbound.divergences import methods
 from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.sampling import Design
-from jaxbound.epistemic.binning import on_bins
+from jaxbound.epistemic.binning import on_bins, require_categorical
 
 _LARGEST = 1e30  # Of the log ratios.
 _ABSENT = -200.0  # The log ratio where p has no density: below any that float32 underflow gives.
@@ -82,6 +82,7 @@ class Reference:
     points: Any
     traits: Traits = static()
     options: methods.Options = static()
+    coded: bool = static(default=False)  # Whether the outcomes are codes for categories.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -220,6 +221,8 @@ def _compare(reference: Reference, boxed: Box) -> Comparison:
 
     def compare(reference: Reference, boxed: Box) -> Comparison:
         batch = _predictor(boxed, reference.edges, options)
+        if reference.coded:
+            require_categorical("The predictor", batch)
         if batch.law.traits.event_shape != traits.event_shape:
             raise ValueError(
                 f"The predictor has event shape {batch.law.traits.event_shape}, but the tasks "

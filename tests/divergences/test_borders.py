@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as D
 import pytest
-from numpyro.distributions.transforms import AffineTransform
+from numpyro.distributions.transforms import AffineTransform, PowerTransform, SoftplusTransform
 from pytest import approx
 from scipy import integrate, special, stats
 
@@ -82,6 +82,31 @@ def test_truncations_at_the_centre_at_an_end_and_far_out(family, frozen, theta, 
     assert slopes == approx(differences(exact, theta, 1e-5), rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(D, "TruncatedGamma"), reason="This numpyro has no truncated gamma.")
+def test_a_truncated_gamma_has_a_hessian():
+    def ours(a):
+        return jb.kl(D.TruncatedGamma(a, 1.0, low=0.5), D.Normal()).value
+
+    exact = [kl_to_normal(stats.gamma(a), 0.5, np.inf) for a in (1.99, 2, 2.01)]
+    assert jax.jit(jax.hessian(ours))(2.0) == approx(np.diff(exact, 2)[0] / 1e-4, rel=1e-3)
+
+
+def test_an_exponent_moves_the_end_of_a_support():
+    def ours(t):
+        chain = [SoftplusTransform(), PowerTransform(t[0])]
+        return jb.kl(D.TransformedDistribution(D.HalfNormal(1.0), chain), D.Exponential(1.0))
+
+    def exact(t):
+        def term(x):
+            y = np.logaddexp(0, x)
+            slope = t[0] * y ** (t[0] - 1) * special.expit(x)
+            return stats.halfnorm.pdf(x) * (stats.halfnorm.logpdf(x) - np.log(slope) + y ** t[0])
+
+        return integrate.quad(term, 0, 12, epsabs=1e-13)[0]
+
+    assert with_slopes(ours)([2])[1] == approx(differences(exact, [2]), abs=1e-4)
+
+
 def test_the_cdf_of_a_truncation():
     def cdf(base):
         return jb.Mixture([D.TruncatedDistribution(base, low=0.0)]).cdf(0.02)
@@ -104,6 +129,10 @@ def test_a_mixtures_cdf_has_its_density_as_slope_at_a_centre():
         (lambda t: D.Geometric(1 - t), lambda k, t: (1 - t) * t**k),
         (D.Bernoulli, stats.bernoulli.pmf),
         (D.Poisson, stats.poisson.pmf),
+        (
+            lambda t: D.HurdlePoisson(t, 3.0),
+            lambda k, t: np.where(k == 0, t, (1 - t) * stats.poisson.pmf(k, 3) / -np.expm1(-3)),
+        ),
         (
             lambda t: jb.Mixture([D.Binomial(2, 0.5), D.Poisson(4.0)], jnp.array([1 - t, t])),
             lambda k, t: (1 - t) * stats.binom.pmf(k, 2, 0.5) + t * stats.poisson.pmf(k, 4),

@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.module import random_nnx_module
-from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer.autoguide import AutoLaplaceApproximation, AutoNormal
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
@@ -80,6 +80,35 @@ def test_predictive_for_a_seen_and_a_new_task():
             jb.predictive(hierarchy, draws, args=(0,), **options)
     with pytest.raises(ValueError, match=r"no values for \['level_decentered'\]"):
         jb.predictive(hierarchy, {"mean": draws["mean"]}, site="y", args=(0,))
+
+
+def test_a_new_task_redraws_every_level_within_it():
+    def model():
+        with numpyro.plate("schools", 3):
+            school = numpyro.sample("school", dist.Normal(0.0, 3.0))
+        with numpyro.plate("classes", 6):
+            level = numpyro.sample("level", dist.Normal(school[np.arange(6) // 2], 2.0))
+        numpyro.sample("y", dist.Normal(level[0], 1.0))
+
+    draws = {"school": np.full((4000, 3), 4.0), "level": np.full((4000, 6), 4.0)}
+    with pytest.raises(ValueError, match=r"\['level'\] depend on those in new_task"):
+        jb.predictive(model, draws, site="y", new_task="schools", key=KEY)
+    for fresh, moments in [(["schools", "classes"], [0, 14]), ("classes", [4, 5])]:
+        new = jb.predictive(model, draws, site="y", new_task=fresh, key=KEY)
+        np.testing.assert_allclose([new.mean, new.variance], moments, rtol=0.05, atol=0.2)
+
+
+def test_a_laplace_guide_keeps_its_spread():
+    def model(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal()) * x, 1.0), obs=y)
+
+    guide, params = AutoLaplaceApproximation(model), {"auto_loc": jnp.ones(1)}
+    options = {"guide": guide, "site": "y", "args": (3.0,), "key": KEY, "num_draws": 4000}
+    with pytest.raises(ValueError, match="the one that SVI fitted"):
+        jb.predictive(model, params, **options)
+    numpyro.handlers.seed(guide, 0)(1.0, 2.0)  # The posterior is N(1, 1/2).
+    new = jb.predictive(model, params, **options)
+    np.testing.assert_allclose([new.mean, new.variance], [3, 5.5], rtol=0.05)
 
 
 def test_predictive_from_a_guide():

@@ -131,3 +131,11 @@ def test_a_multivariate_step_with_a_new_key_has_the_closed_form():
     value, grad = jax.jit(jax.value_and_grad(loss))(np.array([0.6, 0.8]), KEY)
     assert value == pytest.approx(2 * norm.cdf(0.5) - 1, abs=2e-3)
     np.testing.assert_allclose(grad, norm.pdf(0.5) * np.array([0.6, 0.8]), atol=5e-3)
+
+
+def test_a_prepared_margin_does_not_read_codes_as_numbers():
+    tasks = jb.Tasks.from_data([3, 4, 4, 5], list("aabb"), categories=[3, 4, 5])
+    margin = jb.prepare_margin(tasks)
+    with pytest.raises(ValueError, match="must be Categorical or Bernoulli"):
+        margin(dist.Poisson(4.0))
+    assert margin(dist.Categorical(np.array([0.25, 0.5, 0.25]))) == pytest.approx(margin.offset)

@@ -1,0 +1,35 @@
+"""The bijection onto the simplex, with the digits of coordinates that are far under one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions.transforms import StickBreakingTransform
+
+
+class _StickBreaking(StickBreakingTransform):
+    """numpyro takes the rest of the stick as a difference from one, which loses it below 1e-16."""
+
+    def __call__(self, x: Any) -> Any:
+        odds = x - _offsets(x.shape[-1])
+        zero = jnp.zeros_like(x[..., :1])
+        rest = jnp.concatenate([zero, jnp.cumsum(jax.nn.log_sigmoid(-odds), -1)], -1)
+        return jnp.exp(rest + jnp.concatenate([jax.nn.log_sigmoid(odds), zero], -1))
+
+    def _inverse(self, y: Any) -> Any:
+        rest = jax.lax.cumsum(y[..., 1:], y.ndim - 1, reverse=True)
+        return jnp.log(y[..., :-1]) - jnp.log(rest) + _offsets(rest.shape[-1])
+
+
+def _offsets(size: int) -> np.ndarray:
+    """They send the origin to the centre of the simplex."""
+    return np.log(np.arange(size, 0, -1))
+
+
+def accurate(transform: Any) -> Any:
+    """`transform`, with our stick breaking in place of numpyro's, in either direction."""
+    if type(transform) is StickBreakingTransform:
+        return _StickBreaking()
+    inverse = vars(transform).get("_inv")
+    return _StickBreaking().inv if type(inverse) is StickBreakingTransform else transform

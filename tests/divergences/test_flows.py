@@ -1,0 +1,104 @@
+"""Sampled divergences between transformed laws, and between heavy tails."""
+
+import functools
+
+import jax
+import numpy as np
+import numpyro.distributions as D
+import pytest
+from numpyro.distributions import flows
+from numpyro.distributions import transforms as T
+from pytest import approx
+from scipy import special, stats
+
+import jaxbound as jb
+
+pytestmark = pytest.mark.slow
+
+KEY, KEYS = jax.random.key(0), jax.random.split(jax.random.key(1), 12)
+ZEROS, ONES = np.zeros(3, "f"), np.ones(3, "f")
+TRIL = np.array([[1, 0, 0], [0.5, 0.8, 0], [-0.3, 0.4, 1.2]], "f")
+
+
+def normal(loc, scale):
+    return D.Normal(loc * ONES, scale).to_event(1)
+
+
+def test_a_sparse_dirichlet_against_a_logistic_normal():
+    """A Dirichlet breaks its stick at independent betas, whose logits have known moments."""
+    a, rest = 0.1, np.arange(3, 0, -1)
+    b = a * rest
+    mean = special.digamma(a) - special.digamma(b) + np.log(rest)
+    square = mean**2 + special.polygamma(1, a) + special.polygamma(1, b)
+    own = a * special.digamma(a) + b * special.digamma(b) - (a + b) * special.digamma(a + b)
+    exact = (own - special.betaln(a, b) - stats.norm(0, 5).logpdf(np.sqrt(square))).sum()
+    p, stick = D.Dirichlet(np.full(4, a)), T.StickBreakingTransform()
+    for pair in [
+        (p, D.TransformedDistribution(normal(0, 5.0), stick)),
+        (D.TransformedDistribution(p, stick.inv), normal(0, 5.0)),
+    ]:
+        estimate = jb.kl(*pair, key=KEY)
+        assert estimate.status == 0
+        assert abs(estimate.value - exact) < 4 * estimate.stderr < 0.2
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda: (D.MultivariateStudentT(10.0, ZEROS, TRIL), D.Gumbel(ZEROS, 3.0).to_event(1)),
+        lambda: (
+            D.TransformedDistribution(
+                D.MultivariateStudentT(10.0, ZEROS, TRIL / 5), T.ExpTransform()
+            ),
+            D.Gamma(2 * ONES, 2.0).to_event(1),
+        ),
+        lambda: (
+            normal(0, 0.15),
+            D.TransformedDistribution(
+                D.Uniform(-ONES, 1.0).to_event(1), T.LowerCholeskyAffine(ZEROS, TRIL)
+            ),
+        ),
+        lambda: (
+            normal(np.float32([0, 9, 18]), 1.0),
+            D.TransformedDistribution(normal(2, 1.0), T.OrderedTransform()),
+        ),
+    ],
+)
+def test_kl_is_infinite_where_no_draw_goes(pair):
+    assert (jax.vmap(lambda key: jb.kl(*pair(), key=key).value)(KEYS) == np.inf).all()
+
+
+def test_a_large_kl_is_finite():
+    estimate = jb.kl(normal(0, 1.0), normal(200, 1.0), key=KEY, method="qmc")
+    assert estimate.value == approx(60_000, rel=1e-4)
+
+
+def test_kl_with_no_variance_never_converges():
+    def status(df):
+        p = D.MultivariateStudentT(df, ZEROS, TRIL)
+        return jax.vmap(lambda key: jb.kl(p, normal(0, 1.0), key=key).status)(KEYS)
+
+    assert (status(2.5) == jb.Status.NOT_CONVERGED).all()
+    assert (status(3.0) == jb.Status.NOT_CONVERGED).all()
+    assert (status(15.0) == 0).all()
+
+
+def test_a_mixture_far_from_the_origin():
+    p = jb.Mixture(D.Normal(np.full((2, 3), 5e6, "f"), 10.0).to_event(1))
+    assert jb.tv(p, normal(5e6, 10.0), key=KEY).value < 1e-5
+
+
+def test_the_gradient_in_the_weights_of_a_flow():
+    def kl(shift):
+        mask = jax.numpy.arange(3) < 0  # Traced under `jit`, as those of numpyro's networks are.
+
+        def network(shift, x):
+            return shift + mask * x, mask * x
+
+        flow = flows.InverseAutoregressiveTransform(functools.partial(network, shift))
+        p = D.TransformedDistribution(normal(0, 1.0), flow)
+        return jb.kl(p, normal(0, 1.0), key=KEY).value
+
+    shift = np.float32([0.5, -1.0, 0.0])
+    for slope in (jax.grad(kl), jax.jit(jax.grad(kl))):
+        assert slope(shift) == approx(shift, abs=0.02)
