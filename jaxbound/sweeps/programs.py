@@ -14,8 +14,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxbound.sweeps.axes import Axis, label_of
-from jaxbound.sweeps.jaxprs import constants_digest, integers_may_overflow, is_key
+from jaxbound.sweeps.jaxprs import constants_digest, is_key
 from jaxbound.sweeps.keys import GENERATOR
+from jaxbound.sweeps.overflow import check_integers
 
 MOST_PROGRAMS = 5_000
 
@@ -148,15 +149,9 @@ def _trace(fn: Callable[..., Any], axes: list[Axis], place: Place) -> Program:
     examples = [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in free.values()]
     key = jax.ShapeDtypeStruct((), jax.random.key_dtype(GENERATOR))
     traced = jax.make_jaxpr(cell)(key, *examples)
-    largest = [max(-float(a.min()), float(a.max())) if _is_int(a) else None for a in free.values()]
-    if any(largest) and integers_may_overflow(traced, [None, *largest]):
-        raise OverflowError("A traced integer axis could overflow. Multiply it by 1.0 first.")
+    check_integers(traced, list(free.values()))
     text = f"{traced} {jax.threefry_partitionable.value}"  # It changes draws, but is not printed.
     return Program(traced, fn, id(fn), tuple(names), text, constants_digest(traced))
-
-
-def _is_int(array: np.ndarray) -> bool:
-    return array.dtype.kind == "i" and array.ndim == 1
 
 
 def _named_arrays(returned: Any) -> dict[str, jax.Array]:
@@ -185,6 +180,13 @@ def _is_list_of_numbers(tree: Any) -> bool:
 
 
 def _as_array(name: str, leaf: Any) -> jax.Array:
+    for part in jax.tree.leaves(leaf):
+        if isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(part.dtype)
+            if not np.array_equal(part.astype(narrow), part):
+                raise OverflowError(
+                    f"Output {name!r} does not fit in {narrow}. Multiply it by 1.0."
+                )
     try:
         array = jnp.asarray(leaf)
     except (TypeError, ValueError) as error:

@@ -93,6 +93,10 @@ def test_a_long_integer_axis_compiles_once_and_is_cached():
         (lambda n, k, x: 0.5 * (1 << k), ["k"]),
         (lambda n, k, x: 10**-n, ["n"]),
         (lambda n, k, x: 2.0**k + k**2 + (k // 2) * (k % 3), []),
+        (lambda n, k, x: round(x * 1000) ** 2 + jnp.quantile(jnp.arange(9.0), x / 2), []),
+        (lambda n, k, x: x * jnp.prod(jnp.arange(1, 13)) + (2 ** jnp.arange(5)).sum(), []),
+        (lambda n, k, x: 1.0 * round(x * 100_000) ** 2, ["x"]),
+        (lambda n, k, x: 1.0 * round(200 / x**9) ** 2, ["x"]),
     ],
 )
 def test_only_the_axes_that_must_be_static_are(body, static):
@@ -105,6 +109,23 @@ def test_integers_never_wrap_round():
     np.testing.assert_allclose(result["x"][:, 0], [1 / 90, 1 / 9_999_900_000], rtol=1e-6)
     result = sweep(lambda key, n: {"x": n / 2}, {"n": [2**40]})
     assert result["x"].item() == 2**39
+    rows = {"a": np.array([[100_000, 100_000], [2, 3]])}
+    result = sweep(lambda key, a: {"x": 1.0 * (a[0] * a[1])}, rows)
+    np.testing.assert_allclose(result["x"][:, 0], [1e10, 6], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda n: np.prod([n, n]),
+        lambda n: [np.int64(n) ** 2, 1],
+        lambda n: 1.0 * jnp.prod(jnp.array([n, n])),
+        lambda n: 1.0 * jax.jit(lambda n: n * n)(n),
+    ],
+)
+def test_integers_that_cannot_fit_are_refused(body):
+    with pytest.raises(OverflowError, match="int32"):
+        sweep(lambda key, n: {"x": body(n)}, {"n": [100_000]})
 
 
 def test_static_forces_plain_values():
