@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.optimize.fence import Fence
 from jaxbound.optimize.logistic import dot
 
 _RANDOM_FEATURES = 64
@@ -16,18 +17,19 @@ _MOST_PAIRED = 16  # Products of all pairs of columns, up to this many columns.
 class Basis(NamedTuple):
     """A map from d columns to three blocks of bounded features.
 
-    Each column is standardised and squashed into (−3, 3), three times over, so that outliers and
-    heavy tails do not flatten the bulk. The blocks are the squashed columns with their products,
-    a Fourier series in each (up to 64 columns), and cosines of random projections.
+    Each column is fenced, then standardised and squashed into (−3, 3) three times over, so that
+    outliers and heavy tails do not flatten the bulk. The blocks are the squashed columns with their
+    products, a Fourier series in each (up to 64 columns), and cosines of random projections.
     """
 
+    fence: Fence
     centres: jax.Array
     scalings: jax.Array
     frequencies: jax.Array
     phases: jax.Array
 
     def blocks(self, x: jax.Array) -> list[jax.Array]:
-        """The quadratic, Fourier and random features of rows `x`."""
+        """The quadratic, Fourier and random features of rows `x`, which are already fenced."""
         for centre, scaling in zip(self.centres, self.scalings, strict=True):
             x = _squash(x, centre, scaling)
         d = x.shape[-1]
@@ -47,7 +49,8 @@ class Basis(NamedTuple):
         ]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """`x` itself, followed by the blocks."""
+        """`x` within the fence, followed by the blocks."""
+        x = self.fence(x)
         return jnp.concatenate([x, *self.blocks(x)], axis=-1)
 
     def spread_over_blocks(self, values: jax.Array) -> jax.Array:
@@ -56,7 +59,7 @@ class Basis(NamedTuple):
         return values[..., np.repeat(np.arange(3), [len(shape) for shape in shapes])]
 
 
-def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
+def fit_basis(x: jax.Array, weights: jax.Array, fence: Fence, key: jax.Array) -> Basis:
     """The basis for rows `x`, which depends only on the rows of positive weight."""
     share = weights / jnp.maximum(jnp.sum(weights), 1e-30)
 
@@ -67,13 +70,13 @@ def fit_basis(x: jax.Array, weights: jax.Array, key: jax.Array) -> Basis:
         scaling = varies * jax.lax.rsqrt(jnp.where(varies, variance, 1))
         return _squash(x, centre, scaling), (centre, scaling)
 
-    _, (centres, scalings) = jax.lax.scan(standardise, x, length=3)
+    _, (centres, scalings) = jax.lax.scan(standardise, fence(x), length=3)
     d = x.shape[1]
     count = _RANDOM_FEATURES * (d > 1)
     directions = jax.random.normal(key, (d, count), x.dtype) / d**0.5
     phases = np.arange(count, dtype=x.dtype) * 2.4  # The golden angle spreads them evenly.
     bandwidths = np.geomspace(1, 4, count, dtype=x.dtype)
-    return Basis(centres, scalings, directions * bandwidths, jnp.asarray(phases))
+    return Basis(fence, centres, scalings, directions * bandwidths, jnp.asarray(phases))
 
 
 def _columns(x: jax.Array, index: np.ndarray) -> jax.Array:

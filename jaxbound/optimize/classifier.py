@@ -10,6 +10,7 @@ import optax
 
 from jaxbound.core.staging import largest
 from jaxbound.optimize.basis import Basis, fit_basis
+from jaxbound.optimize.fence import fit_fence
 from jaxbound.optimize.logistic import Logistic, dot, fit_logistic
 from jaxbound.optimize.loop import select
 from jaxbound.optimize.rows import at_most
@@ -83,7 +84,12 @@ def misses_shift(
     rows, labels = np.concatenate([first, sizes[0] + second]), is_second(counts)
     x, p = jax.lax.stop_gradient((x[rows], jax.nn.sigmoid(logits_at(rows))))
     weights = balance(labels, jnp.ones_like(labels))
-    features = fit_basis(x, weights, jax.random.key(0)).blocks(x)[0]  # This block is not random.
+    fence = fit_fence(x[:: len(x) // 256 | 1], True)
+    features = fit_basis(x, weights, fence, jax.random.key(0)).blocks(fence(x))[0]  # Not random.
+    # Far values add only noise to the test of the others' mean.
+    inside = (x >= fence.low) & (x <= fence.high)
+    x = fence(x) - jnp.mean(fence(x), axis=0, where=inside)
+    features = jnp.hstack([features, jnp.where(inside, x, 0)])
     features -= jnp.mean(features, axis=0)
     residuals = weights * (labels.astype(p.dtype) - p)
     # A few residuals can all be small, so the variance is at least what the model expects.
@@ -165,7 +171,7 @@ def _tune(
     standard error more.
     """
     basis_key, rows_key = jax.random.split(key)
-    basis = fit_basis(x, weights, basis_key)
+    basis = fit_basis(x, weights, fit_fence(x, weights > 0), basis_key)
     fixed, x, labels, weights = jax.lax.stop_gradient((basis, x, labels, weights))
     count = max(_TUNING_ROWS, len(x) // 16)
     if len(x) > count:

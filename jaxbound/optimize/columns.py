@@ -1,5 +1,6 @@
 """One column of a user's table, as numbers or as categories."""
 
+import datetime
 import numbers
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxbound.core import as_floats
+
+_TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
 
 
 def check_present(name: str, values: np.ndarray) -> None:
@@ -30,13 +33,18 @@ def read_column(name: str, column: Any) -> Any:
         raise ValueError(f"{name} must be one-dimensional, but has shape {values.shape}.")
     categorical = str(getattr(column, "dtype", "")) == "category"
     if values.dtype.kind in "mM" and not categorical:
-        origin = np.zeros((), values.dtype)
-        return (values - origin) / np.timedelta64(1, "s")
+        return _seconds(values)
     if values.dtype.kind in "biufV" and not categorical:
         return values
     values = values.astype(object)
     check_present(name, values)
-    numeric = {issubclass(kind, numbers.Number | np.bool_) for kind in set(map(type, values))}
+    kinds = set(map(type, values))
+    times = {issubclass(kind, _TIMES) or hasattr(kind, "start_time") for kind in kinds}
+    if True in times and not categorical:
+        if False in times:
+            raise ValueError(f"{name} mixes times and other values. Convert it to one kind.")
+        return np.array([_seconds(value) for value in values])
+    numeric = {issubclass(kind, numbers.Number | np.bool_) for kind in kinds}
     if categorical and numeric == {True}:  # 1, 1.0 and True are one category.
         return np.array([str(int(v) if v % 1 == 0 else v) for v in values.tolist()])
     if categorical or numeric == {False}:
@@ -44,6 +52,22 @@ def read_column(name: str, column: Any) -> Any:
     if False in numeric:
         raise ValueError(f"{name} mixes numbers and text. Convert it to one or the other.")
     return values.astype(float)
+
+
+def _seconds(time: Any) -> Any:
+    """Seconds since 1970 or since midnight, or of a duration. A period counts as its start."""
+    time = getattr(time, "start_time", time)
+    if isinstance(time, datetime.time):
+        time = datetime.datetime.combine(datetime.date(1970, 1, 1), time)
+    if isinstance(time, datetime.datetime):
+        return (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)).timestamp()
+    if isinstance(time, datetime.date):
+        return 86400.0 * (time - datetime.date(1970, 1, 1)).days
+    if isinstance(time, datetime.timedelta):
+        return time.total_seconds()
+    if np.datetime_data(time.dtype)[0] in "YM":
+        time = time.astype(f"{time.dtype.kind}8[s]")
+    return (time - np.zeros((), time.dtype)) / np.timedelta64(1, "s")
 
 
 def as_array(name: str, values: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbound.core import Status, check_row_order, column_names, flag, is_concrete, result, static
 from jaxbound.optimize.columns import as_array, is_text, read_column
+from jaxbound.optimize.recode import Recoding, find_recodings, recode
 
 MOST_LEVELS = 1_000
 MOST_FEATURES = 10_000
@@ -37,16 +38,17 @@ class _Table(NamedTuple):
 
 @result
 class Encoding:
-    """How tables become matrices: one-hot categories, then a rough centre and spread.
+    """How tables become matrices: one-hot categories, recodings, then a rough centre and spread.
 
-    The centre is taken off in the user's own precision, so that large offsets such as timestamps
-    survive float32. The models standardise again on their training rows.
+    Recodings are made in float64, so that large offsets and extreme units survive float32. The
+    models standardise again on their training rows.
     """
 
     centre: jax.Array
     spread: jax.Array
     header: tuple[Any, ...] | None = static()
     levels: tuple[tuple[str, ...] | None, ...] = static()
+    recodings: tuple[Recoding, ...] = static()
 
     def encode(self, x: Any) -> tuple[jax.Array, Any]:
         """The matrix for a new table, or the vector for one row; and its status."""
@@ -56,8 +58,9 @@ class Encoding:
             one_row = x.ndim == 0 or (x.ndim == 1 and len(x) == len(self.levels) > 1)
             x = x.reshape(1, -1) if one_row else x
         table = _match(_read("x", x), self.header, self.levels, "the fitted tables")
-        matrix, status = _stack([table], [_matrix(table, self.levels)], self)
-        return matrix[0] if one_row else matrix, status
+        matrix = recode(_matrix(table, self.levels), self.recodings)
+        matrix, reach = _stack([table], [matrix], self.centre, self.spread)
+        return matrix[0] if one_row else matrix, _status(reach, "x")
 
 
 class Tables(NamedTuple):
@@ -84,17 +87,39 @@ def read_tables(**pair: Any) -> Tables:
         raise ValueError(f"The tables encode to {width:,} columns; the limit is {MOST_FEATURES:,}.")
     matrices = [_matrix(table, levels) for table in (first, second)]
 
+    sample, frame = _frame(matrices)
+    x, reach = _stack([first, second], matrices, *frame)
+    recodings: tuple[Recoding, ...] = ()
+    if isinstance(reach, np.ndarray):  # Codes add columns, so traced tables cannot have them.
+        numeric = np.repeat(
+            [not level for level in levels], [len(level or " ") for level in levels]
+        )
+        with np.errstate(all="ignore"):
+            recodings = find_recodings(
+                list(map(np.asarray, matrices)), sample, reach * frame[1], numeric
+            )
+    if recodings:
+        matrices = [recode(matrix, recodings) for matrix in matrices]
+        _, frame = _frame(matrices)
+        x, reach = _stack([first, second], matrices, *frame)
+    encoding = Encoding(*frame, first.header, levels, recodings)
+    status = _status(reach, f"{first.name} or {second.name}")
+    return Tables(x, (len(matrices[0]), len(matrices[1])), encoding, status)
+
+
+def _frame(matrices: list[Any]) -> tuple[Any, tuple[Any, Any]]:
+    """Some of the rows, sorted by column; and their centre and spread."""
     xp: Any = np if is_concrete(matrices) else jnp
     few = [xp.asarray(matrix[:: -(-len(matrix) // 64)], float) for matrix in matrices]
-    sample = xp.nan_to_num(xp.concatenate(few), posinf=0, neginf=0)
-    centre = xp.sort(sample, axis=0)[len(sample) // 2].astype(_float())
-    spread = xp.max(abs(sample - centre), axis=0).astype(_float())
+    sample = xp.sort(xp.nan_to_num(xp.concatenate(few), posinf=0, neginf=0), axis=0)
+    with np.errstate(all="ignore"):
+        centre = sample[len(sample) // 2]
+        # If most rows hold a huge code, taking it off would round the others away.
+        dwarfs = ((sample != 0) & (abs(sample) < 1e-4 * abs(centre))).any(0)
+        centre = xp.where(dwarfs, 0, centre).astype(_float())
+        spread = xp.maximum(sample[-1] - centre, centre - sample[0]).astype(_float())
     frame = centre, xp.where(spread > 0, spread, 1)
-    encoding = Encoding(
-        *(frame if xp is np else jax.lax.stop_gradient(frame)), first.header, levels
-    )
-    x, status = _stack([first, second], matrices, encoding)
-    return Tables(x, (len(matrices[0]), len(matrices[1])), encoding, status)
+    return sample, frame if xp is np else jax.lax.stop_gradient(frame)
 
 
 def _float() -> np.dtype:
@@ -186,35 +211,50 @@ def _matrix(table: _Table, levels: Any) -> Any:
     return (np if is_concrete(blocks) else jnp).concatenate(blocks).T
 
 
-def _stack(tables: list[_Table], matrices: list[Any], encoding: Encoding) -> tuple[jax.Array, Any]:
-    """The matrices, centred and scaled, one above the other; and their status."""
-    if not is_concrete(matrices, encoding):
+def _stack(
+    tables: list[_Table], matrices: list[Any], centre: Any, spread: Any
+) -> tuple[jax.Array, Any]:
+    """The matrices, centred and scaled, one above the other; and each column's reach from zero.
+
+    If anything is traced, the matrix itself stands in for the reach.
+    """
+    if not is_concrete(matrices, centre, spread):
         for table in filter(lambda table: is_concrete(table.data), tables):
             _check_finite(table)
-        parts = [(jnp.asarray(m, float) - encoding.centre) / encoding.spread for m in matrices]
-        x = jnp.concatenate(parts)
-        return x, flag(~jnp.all(jnp.isfinite(x)), Status.INVALID_DATA)
+        x = jnp.concatenate([(jnp.asarray(m, float) - centre) / spread for m in matrices])
+        return x, x
 
-    out = _aligned_empty(sum(map(len, matrices)), len(encoding.centre))
+    out = _aligned_empty(sum(map(len, matrices)), len(centre))
     step = min(1 + 2**15 // out.shape[1], len(out))  # Blocks that stay in the cache.
     # NumPy is slow to broadcast a short row.
-    centre = np.tile(np.asarray(encoding.centre), (step, 1))
-    scaling = np.tile(1 / np.asarray(encoding.spread), (step, 1))
+    centre, spread = (np.tile(np.asarray(row), (step, 1)) for row in (centre, spread))
 
-    def fill(table: _Table, matrix: Any, part: np.ndarray) -> None:
+    def fill(table: _Table, matrix: Any, part: np.ndarray) -> np.ndarray:
+        reach = np.zeros_like(part[:step])
         for start in range(0, len(matrix), step):
             rows, block = matrix[start : start + step], part[start : start + step]
             with np.errstate(all="ignore"):
                 np.subtract(rows, centre[: len(rows)], out=block, casting="unsafe")
-                block *= scaling[: len(rows)]
-            if not np.isfinite(block).all():
-                _check_finite(table)
-                raise ValueError(f"{table.name} has values too large for {out.dtype}. Rescale it.")
+                block /= spread[: len(rows)]
+            np.maximum(reach[: len(rows)], abs(block), out=reach[: len(rows)])
+        reach = np.asfortranarray(reach).max(0)
+        if not np.isfinite(reach).all():
+            _check_finite(table)
+        return reach
 
     with ThreadPoolExecutor() as pool:  # A core for each table, if that repays starting a thread.
         each: Any = pool.map if out.size > 2**20 else map
-        list(each(fill, tables, map(np.asarray, matrices), np.split(out, [len(matrices[0])])))
-    return jax.device_put(out), 0
+        parts = np.split(out, [len(matrices[0])])
+        reach = np.max(list(each(fill, tables, map(np.asarray, matrices), parts)), axis=0)
+    return jax.device_put(out), reach
+
+
+def _status(reach: Any, name: str) -> Any:
+    if not isinstance(reach, np.ndarray):
+        return flag(~jnp.all(jnp.isfinite(reach)), Status.INVALID_DATA)
+    if not np.isfinite(reach).all():
+        raise ValueError(f"{name} has values too far from the others for {reach.dtype}.")
+    return 0
 
 
 def _aligned_empty(rows: int, columns: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from jax.scipy.special import ndtri
 
 from jaxbound.core import Status, check_row_order, choose, flag, need_key, poison, whole_number
 from jaxbound.optimize.classifier import balance, is_second, misses_shift, predict_folds
+from jaxbound.optimize.fence import fit_fence
 from jaxbound.optimize.loop import select
 from jaxbound.optimize.tables import read_tables
 from jaxbound.risk.diagnostics import MISSED_SHIFT, diagnose
@@ -123,6 +124,7 @@ def _report(
     # Fit 0 sees the first half of each sample. Fit k > 0 sees all but fold k.
     place = jnp.concatenate([source.place, target.place])
     half = jnp.concatenate([source.training, target.training])
+    x = fit_fence(x, half)(x)
     fold = 1 + place % folds if folds else jnp.zeros_like(place)
     seen = jnp.concatenate([half[None], fold != jnp.arange(1, folds + 1)[:, None]])
     in_target = is_second((n, len(x) - n))
@@ -165,9 +167,15 @@ def _report(
         missed = misses_shift(x, (n, len(x) - n), lambda rows: logits[0, rows])
         warnings |= flag(missed, MISSED_SHIFT)
         warnings |= flag(~jnp.all(fits.converged[:, form]), Status.NOT_CONVERGED)
-        # The second part matters only for rare losses: with none seen, it is Wilson's z² / n.
+        # Either sample may lack a rare kind of row: a loss in the source, or in the target a row of
+        # unusual predicted loss. With none seen, their share is at most Wilson's z² / n.
         z = -ndtri(delta / 2)
-        radius = jnp.hypot(z * stderr, z**2 / jnp.maximum(diagnostics.effective_sample_size, 1))
+        unusual = jnp.max(abs(every.source_predictions - jnp.mean(every.target_predictions)))
+        rare = jnp.hypot(
+            1 / jnp.maximum(diagnostics.effective_sample_size, 1),
+            unusual / (target.size if folds else len(target.held_out)),
+        )
+        radius = jnp.hypot(z * stderr, z**2 * rare)
         below, above = allowances(evaluated, unreached_rows(evaluated, outside), z)
         ends = jnp.clip(jnp.stack([estimate - radius - below, estimate + radius + above]), 0, 1)
         report = RiskReport(

@@ -41,7 +41,8 @@ class RiskReport(Result):
         nonlinear: Whether the models behind the estimates have nonlinear terms.
         diagnostics: The effective sample size and other checks.
         status: See `Status`. `SHIFT_MISSED`, which comes with `RATIO_ERROR_REFUTED`, means that
-            `weights` plainly miss part of the shift. That biases the two weighted estimates.
+            `weights` plainly miss part of the shift. That biases the two weighted estimates, and
+            leaves `estimate` right only if the loss model is.
         notes: How the rows were used.
     """
 

@@ -1,6 +1,7 @@
 """`density_ratio`, with the classifier and the table handling beneath it."""
 
 import re
+from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from sklearn.preprocessing import StandardScaler
 import jaxbound as jb
 from benchmarks.timing import scratch_mib
 from jaxbound.optimize.classifier import predict_folds
+from jaxbound.optimize.columns import read_column
+from jaxbound.optimize.fence import fit_fence
 
 KEY = jax.random.key(0)
 
@@ -92,12 +95,67 @@ def test_tables_as_users_hold_them_give_the_same_ratio():
             )
         ),
         lambda frame: frame.assign(age=start + pd.to_timedelta(frame["age"], "s")),
+        lambda frame: frame.assign(age=frame["age"] + 1_700_000_123_457),
+        lambda frame: frame.assign(age=(frame["age"] * 1e5).astype("i8") + 1700000123457000000),
+        lambda frame: frame.assign(age=frame["age"] * 1e-50),
+        lambda frame: frame.assign(age=frame["age"] * 1e-42),
+        lambda frame: frame.assign(age=frame["age"] * 1e50),
+        lambda frame: frame.assign(age=frame["age"].map(Decimal)),
     ]
     for form in forms:
         found = jb.density_ratio(form(source), form(target), key=KEY)(form(source))
         np.testing.assert_allclose(found, expected, rtol=1e-3)
     with pytest.raises(ValueError, match="'city' has the category 'Rome'"):
         ratio(source.assign(city="Rome"))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda days: days.dt.date,
+        lambda days: days.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").astype(object),
+        lambda days: days.dt.to_period("D"),
+        lambda days: (days - pd.Timestamp(0)).astype(object),
+        lambda days: pd.Series(list(days.to_numpy()), dtype=object),
+    ],
+)
+def test_times_held_as_objects_are_seconds(form):
+    days = pd.Series(pd.to_datetime([-3, 0, 20_000], unit="D"))
+    np.testing.assert_array_equal(read_column("x", form(days)), [-259_200, 0, 1_728_000_000])
+
+
+@pytest.mark.parametrize(
+    ("code", "rows"), [(99_999, slice(1, 2)), (-9999, slice(30)), (1e37, slice(200))]
+)
+def test_a_code_is_a_category_beside_its_column(code, rows):
+    """With the code's column, these tables have the shape of `frames()`."""
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=850), rng.random(850) < 0.02, np.full(850, 0.1)])
+    x[600:, 0] += 0.7
+    x[rows, 0] = x[600:][rows, 0] = code
+    coded = x[:, 0] == code
+    plain = np.column_stack([np.where(coded, np.median(x[~coded, 0]), x[:, 0]), x[:, 1:], coded])
+    expected = jb.density_ratio(plain[:600], plain[600:], key=KEY)(plain)
+    np.testing.assert_allclose(jb.density_ratio(x[:600], x[600:], key=KEY)(x), expected, rtol=0.01)
+
+
+def test_the_fence_finds_the_bulk_and_spares_sparse_columns():
+    rng = np.random.default_rng(0)
+    normal, rank = rng.normal(size=1000), np.arange(1000)
+    clean = [
+        normal,
+        normal,
+        normal,
+        normal > 0,
+        normal > 2.5,
+        np.maximum(normal - 1.5, 0),
+        rank * 0,
+    ]
+    far = np.column_stack([rank < count for count in (1, 200, 700, 50, 0, 0, 0)])
+    x = np.where(far, 99_999 + 9 * (rank % 2)[:, None] * (far.mean(0) < 0.5), np.transpose(clean))
+    fence = jax.jit(fit_fence)(x, True)
+    np.testing.assert_allclose(fence.low, np.min(x, 0, where=~far, initial=np.inf), rtol=1e-6)
+    np.testing.assert_allclose(fence.high, np.max(x, 0, where=~far, initial=-np.inf), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,23 @@ def test_a_shift_in_spread_is_not_missed():
     assert report.lower <= 2 * norm.sf(0.5 / 0.4) <= report.upper < report.unweighted - 0.3
 
 
+def test_a_far_cluster_does_not_hide_the_rest_of_its_column():
+    """Its values differ, so it takes the path of a code in a traced table."""
+    losses, x, target = draw()
+    x[: N // 20] += 99_999
+    target[: M // 20] += 99_999
+    report = jb.estimate_risk(losses, x, target, key=KEY)
+    truth = 0.95 * cases.true_risk(0.7) + 0.05 * cases.true_risk(0)
+    assert report.unweighted < report.lower <= truth <= report.upper < truth + 0.1
+
+
+def test_the_target_sample_may_lack_a_rare_kind_of_row():
+    """With none of them seen, Clopper and Pearson's bound on their share is 1 − 0.025^(1/M)."""
+    rare = np.arange(N) % 100 == 0
+    report = jb.estimate_risk(rare, rare, np.zeros(M), key=KEY)
+    assert 1 - 0.025 ** (1 / M) <= report.upper < 0.01
+
+
 def test_weights_that_miss_the_shift_are_flagged_even_if_the_estimate_stands():
     _, x, target = draw(shift=0, spread=0.5)
     report = jb.estimate_risk(expit(x), x, target, key=KEY)
