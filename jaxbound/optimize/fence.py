@@ -20,7 +20,7 @@ class Fence(NamedTuple):
         origin = jnp.clip(0, self.low, self.high)
         width = jnp.where(varies, self.high - self.low, 1)
         near = jnp.where(varies, jnp.clip(x, self.low - width / 8, self.high + width / 8), x)
-        beyond = jnp.log1p(32 * jnp.minimum(abs(x - near) / width, 1e9)) / 32
+        beyond = jnp.log(1 + 32 * jnp.minimum(abs(x - near) / width, 1e9)) / 32
         return (near - origin) / width + jnp.sign(x - near) * beyond
 
 

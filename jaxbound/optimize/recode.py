@@ -32,9 +32,14 @@ def find_recodings(
     least = np.sort(np.diff(sample, axis=0), axis=0)[: -2 * _MOST_CODES].sum(0)
     least = np.maximum(least, (sample == np.round(sample)).all(0) & (reach > 0.5))
     plain = (reach < _FAR * least) & _fits(sample[0], least)
+    columns = np.flatnonzero(numeric & ~plain)
+    if not len(columns):
+        return ()
+    more = np.sort(np.hstack([matrix[::32, columns].T for matrix in matrices], dtype=float))
     found = (
-        _recoding(i, [matrix[:, i] for matrix in matrices], reach[i])
-        for i in np.flatnonzero(numeric & ~plain).tolist()
+        _recoding(i, [matrix[:, i] for matrix in matrices])
+        for i, some in zip(columns.tolist(), more, strict=True)
+        if not _long_tail(some, reach[i])
     )
     return tuple(filter(None, found))
 
@@ -44,11 +49,13 @@ def _fits(level: Any, width: Any) -> Any:
     return (width > 1e-9) & (width < 1e15) & (abs(level) < 1e5 * width)
 
 
-def _recoding(column: int, parts: list[Any], reach: float) -> Recoding | None:
-    some = np.unique(np.concatenate([part[::32] for part in parts], dtype=float))
-    inner = some[_MOST_CODES:-_MOST_CODES]
-    if len(inner) and reach < _FAR * np.ptp(inner) and _fits(inner[0], np.ptp(inner)):
-        return None  # A long tail, without a gap.
+def _long_tail(some: np.ndarray, reach: float) -> bool:
+    """Whether `some` sorted values of a column spread too widely to leave room for a code."""
+    inner = some[1:][np.diff(some) > 0][_MOST_CODES:-_MOST_CODES]
+    return len(inner) > 0 and reach < _FAR * np.ptp(inner) and _fits(inner[0], np.ptp(inner))
+
+
+def _recoding(column: int, parts: list[Any]) -> Recoding | None:
     values, counts = np.unique(np.concatenate(parts, dtype=float), return_counts=True)
     start, stop = _bulk(values, counts)
     rows = np.cumsum(counts[start:stop])
