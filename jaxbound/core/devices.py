@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     long_rows: bool  # Whether a sum over rows is fast only where the rows are long.
     wide_products: bool  # Whether float64 matrix products beat float32 differences.
     streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
+    fused: bool  # Whether a sum of exponentials is fastest as one expression, with no table.
 
 
 TUNINGS = {
@@ -27,6 +28,7 @@ TUNINGS = {
         long_rows=True,
         wide_products=True,
         streaming=False,
+        fused=jax.__version_info__ >= (0, 12),
     ),
     # Launches are few, and float64 is slow on most cards.
     "accelerator": Tuning(
@@ -37,6 +39,7 @@ TUNINGS = {
         long_rows=False,
         wide_products=False,
         streaming=True,
+        fused=False,
     ),
 }
 

@@ -115,7 +115,7 @@ class Blend(Law):
                 return summed_blocks(block, form.cost, (form, presence), rows)
             return map_blocks(functools.partial(block, (form, presence)), rows, form.cost)
 
-        return with_form(stack, offsets, kind, self.dtype, use)
+        return with_form(stack, offsets, kind, self.dtype, use, summed=self.summed)
 
     def reduce_components(
         self, reduce: Callable[[Callable[[Any], jax.Array], int], jax.Array], kind: Any

@@ -28,7 +28,7 @@ from jaxbound.distributions.exponential import exponential_form
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.kernels import settled
 from jaxbound.distributions.law import Law, all_of_row
-from jaxbound.distributions.mixing import Form, product
+from jaxbound.distributions.mixing import LONG_ROW, Form, product
 from jaxbound.distributions.wrappers import Product
 
 # The expansion loses about 8 roundings of the squared distance, in widths, from the centre.
@@ -66,12 +66,18 @@ class _Shape:
 
 
 def with_form(
-    stack: Law, offsets: jax.Array, kind: Any, dtype: str, use: Callable[[Form], Any]
+    stack: Law,
+    offsets: jax.Array,
+    kind: Any,
+    dtype: str,
+    use: Callable[[Form], Any],
+    *,
+    summed: bool = False,
 ) -> Any:
     """Calls `use` with a form for the components' log densities plus `offsets`.
 
     Its points are `(x, kinds)`, and `kinds` is None where `kind` is one integer. `dtype` is the
-    precision needed.
+    precision needed. `summed` says that the gradient of a large sum over points is wanted.
     """
     size, dims, leaf = len(offsets), math.prod(stack.traits.event_shape), _leaf(stack)
     plain = isinstance(kind, int) and stack.traits.kinds == {kind}
@@ -92,9 +98,13 @@ def with_form(
         shape = cast(shape, dtype)
         fixed = dataclasses.replace(shape, peak=jax.lax.stop_gradient(shape.peak))
         levels = graft(jnp.zeros_like(shape.peak), shape.peak)
-        return use(Form(fixed, levels, terms, size * dims, cheap=dims == 1, finish=finish))
+        by_point = _by_point if dims == 1 else None
+        return use(Form(fixed, levels, terms, size * dims, by_point=by_point, finish=finish))
 
-    if dims == 1 or size < _FEW or (shape.power is not None and shape.power.ndim == 2):
+    # On a line, differences give the terms fastest, but a product gives normals' gradient fastest.
+    normal = shape.power is None and not shape.fall
+    moments = summed and normal and size >= LONG_ROW and tuning().fused
+    if (dims == 1 and not moments) or size < _FEW or getattr(shape.power, "ndim", 1) == 2:
         return by_differences(_differences, shape)
 
     centre, unit, reach = _centre(jax.lax.stop_gradient(shape))
@@ -107,11 +117,17 @@ def with_form(
             out = product(*factorise(params, points)).astype(dtype)
             return out if shape.power is None else _from_square(out, *cast(params[3:], dtype))
 
+        def direct(params: Any, points: Any) -> jax.Array:
+            return _by_point(params[-1], points)
+
         linear = factorise if shape.power is None else None
         cost = size + len(params[2])
+        if dims == 1:
+            return use(Form((*params, cast(shape, dtype)), None, terms, cost, direct, linear))
         return use(Form(params, None, terms, cost, factorise=linear, finish=finish))
 
-    inners = ["float64"] if tuning().wide_products or dtype == "float64" else []
+    wide = dtype == "float64" or (tuning().wide_products and dims > 1)
+    inners = ["float64"] if wide else []
     if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
         inners.insert(0, "float32")
     too_far = sum((~(reach <= _REACH[dtype, inner]) for inner in inners), jnp.int32(0))
@@ -194,19 +210,34 @@ def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
     return _Shape(loc, whiten, peak.sum(1), power[:, 0] if power.shape[1] == 1 else power)
 
 
+def _rounded(points: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The points in `dtype`, and what that takes from them: far from zero, a share of a width."""
+    wide, info = points[0].reshape(len(points[0]), -1), jnp.finfo(dtype)
+    rest = jax.lax.stop_gradient(wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant))
+    return wide.astype(dtype), rest.astype(dtype)
+
+
+def _on_a_line(shape: _Shape, points: Any, axis: int) -> jax.Array:
+    """The terms of scalar components, which run along `axis`."""
+    x, rest = (jnp.expand_dims(settled(a[:, 0]), axis) for a in _rounded(points, shape.loc.dtype))
+    loc, whiten, peak, power = jax.tree.map(
+        lambda a: jnp.expand_dims(a.ravel(), 1 - axis),
+        (shape.loc, shape.whiten, shape.peak, shape.power),
+    )
+    if shape.fall:
+        return peak - shape.fall((x - loc + rest) * whiten)
+    if power is None:
+        return peak - _square(loc, whiten * math.sqrt(0.5), x, rest)
+    return peak - power * jnp.log1p(_square(loc, whiten, x, rest))
+
+
+_by_point = functools.partial(_on_a_line, axis=1)
+
+
 def _differences(shape: _Shape, points: Any) -> jax.Array:
-    wide, dtype = points[0].reshape(len(points[0]), -1), shape.loc.dtype
-    x = wide.astype(dtype)
-    # Nodes and draws are in float64. Far from zero, rounding one moves it by a share of a width.
-    info = jnp.finfo(dtype)
-    rest = wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant)
-    rest = jax.lax.stop_gradient(rest).astype(dtype)
-    if x.shape[1] == 1:
-        x, rest = settled(x[:, 0]), settled(rest[:, 0])
-        if shape.fall:
-            return shape.peak[:, None] - shape.fall((x - shape.loc + rest) * shape.whiten)
-        square = _square(shape.loc, shape.whiten.reshape(-1, 1), x, rest)
-        return _from_square(square, shape.peak, shape.power)
+    if shape.loc.shape[1] == 1:
+        return _on_a_line(shape, points, 0)
+    x, rest = _rounded(points, shape.loc.dtype)
     gap = _finite(x).T - shape.loc[:, :, None] + settled(_finite(rest)).T
     if shape.whiten.ndim == 2:
         z = gap * shape.whiten[:, :, None]

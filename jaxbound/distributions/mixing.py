@@ -10,12 +10,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxbound.core import result, static
 from jaxbound.core.devices import tuning
-from jaxbound.core.gradients import graft, hold_if, moving
+from jaxbound.core.gradients import graft, hold_if, moving, partial_jvp
 from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.staging import largest
 from jaxbound.distributions.kernels import KEPT, settled
 from jaxbound.distributions.law import VANISHING, VAST
 
-_LONG_ROW = 48  # From this many components, a product is faster with a row for each point.
+LONG_ROW = 48  # From this many components, a product is faster with a row for each point.
+_LARGE = 2**17  # Entries in a table that is worth compiling a shortcut for.
 
 
 @result
@@ -30,11 +32,19 @@ class Form:
     levels: jax.Array | None
     terms: Callable[[Any, Any], jax.Array] = static()
     cost: int = static()  # The entries that one point takes.
-    cheap: bool = static(default=False)  # Whether a term is quicker to compute than to store.
+    # The terms as block × K, if one is quicker to compute than to store.
+    by_point: Callable[[Any, Any], jax.Array] | None = static(default=None)
     # (params, points) -> J × K coefficients and J × block features, if the terms are their product.
     factorise: Callable[[Any, Any], tuple[jax.Array, jax.Array]] | None = static(default=None)
     # (log densities, points) -> the same, with stand-ins for infinity read as such.
     finish: Callable[[jax.Array, Any], jax.Array] = static(default=lambda out, points: out)
+
+    def rows(self, points: Any) -> jax.Array:
+        """The terms as block × K, for a form that has `by_point` or `factorise`."""
+        if self.by_point:
+            return self.by_point(self.params, points)
+        assert self.factorise
+        return held_if_vast(product(*reversed(self.factorise(self.params, points))))
 
     def log_densities(self, points: Any) -> jax.Array:
         """The terms, with all of their derivatives."""
@@ -63,6 +73,34 @@ def split_weights(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Array:
     """log Σₖ presenceₖ exp(termsₖ), with the exponentials in `dtype`."""
+    large = len(presence) >= LONG_ROW and len(presence) * len(points[0]) >= _LARGE
+    scalar = points[0].size == len(points[0]) and (form.factorise or form.by_point)
+    hopeful = tuning().fused and large and scalar
+    return (_by_one_peak if hopeful else _by_peaks)(dtype, form, presence, points)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_one_peak(dtype: str, form: Form, presence: jax.Array, points: Any) -> jax.Array:
+    """Most points have densities of one magnitude, so the first point's peak may do for them all.
+
+    That takes one pass and stores nothing. If a sum leaves the range of floats, we start again.
+    """
+    first = jax.tree.map(lambda a: a[:1], points)
+    peak = _present(form.terms(form.params, first)[:, 0], presence).max()
+    shift = settled(jnp.where(presence > 0, peak, jnp.inf))
+    total = jnp.exp((form.rows(points) - shift).astype(dtype)).sum(1)
+    out = form.finish((peak + jnp.log(total)).astype(presence.dtype), points)
+    again = functools.partial(_by_peaks, dtype, form, presence, points)
+    return jax.lax.cond(largest(~((total > 1e-25) & (total < 1e25)).all()), again, lambda: out)
+
+
+@functools.partial(_by_one_peak.defjvp, symbolic_zeros=True)
+def _by_one_peak_jvp(dtype: str, primals: Any, tangents: Any) -> Any:
+    return partial_jvp(functools.partial(_by_peaks, dtype), primals, moving(tangents))
+
+
+def _by_peaks(dtype: str, form: Form, presence: jax.Array, points: Any) -> jax.Array:
+    """Each point's terms are taken relative to their largest, so that none is lost."""
 
     def afresh(params: Any, factors: jax.Array, points: Any, peak: jax.Array) -> jax.Array:
         return (factors[:, None] * _shares(form.terms(params, points), peak, dtype)).sum(0)
@@ -71,12 +109,14 @@ def log_mix(form: Form, presence: jax.Array, points: Any, dtype: str) -> jax.Arr
     if tuning().streaming:
         present = _present(form.terms(form.params, points), presence[:, None])
         peak, total = (checkpoint_name(row, KEPT) for row in _peak_and_sum(present, dtype))
-        recomputed = jax.checkpoint(afresh, prevent_cse=form.cheap)
+        recomputed = jax.checkpoint(afresh, prevent_cse=form.by_point is not None)
         total = graft(total, recomputed(form.params, factors, points, peak))
-    elif form.factorise and len(factors) >= _LONG_ROW:
+    elif form.factorise and len(factors) >= LONG_ROW:
         coefficients, features = form.factorise(form.params, points)
-        logs = held_if_vast(product(features, coefficients))
+        logs = form.rows(points)
         peak = checkpoint_name(_present(logs, presence).max(1), KEPT)
+        if form.by_point:  # Otherwise XLA would store the terms, to use them twice.
+            logs = form.by_point(*jax.lax.optimization_barrier((form.params, points)))
         shares = _shares(logs, peak[:, None], dtype)
         total = checkpoint_name(_row_totals(shares, factors, coefficients, features), KEPT)
         total = hold_if(jnp.abs(peak) > VAST, total)

@@ -58,6 +58,33 @@ def test_values_and_derivatives(name, device, copies, tune):
             assert gradient[j] == pytest.approx(slope, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gamma", "log-normal", "laplace"])
+def test_a_large_table_keeps_points_whose_densities_are_far_apart(name):
+    """The points of a large block share the first one's peak, unless that would lose one."""
+    a, b, weights = (np.tile(row, 12) for row in (A, B, WEIGHTS))
+    log_prob = jax.jit(jb.Mixture(FAMILIES[name][0](a, b), weights).log_prob)
+    for odd in [1, 60, 90, 130, 200, *EXTREME]:
+        for place in (0, 1):
+            x = np.linspace(0.1, 7, 2800, dtype="f")
+            x[place] = odd
+            expected = log_density(name, *map(np.float64, (A, B, WEIGHTS, x)))
+            np.testing.assert_allclose(log_prob(x), expected, atol=2e-5, rtol=1e-6)
+
+
+def test_the_gradient_of_a_long_sum_under_scalar_normals(tune):
+    tune("cpu", block=2**12)
+    rng = np.random.default_rng(0)
+    step = jax.jit(jax.grad(lambda *a: jb.Mixture(D.Normal(*a[:2])).log_prob(a[2]).sum(), (0, 1)))
+    for spread, offset in [(1, 0), (4, 1e4), (1e3, 0)]:
+        loc, scale = np.float32([rng.normal(offset, spread, 64), rng.uniform(0.5, 2, 64)])
+        x = np.float32(rng.normal(np.tile(loc, 5), 2))
+        z = (np.float64(x[:, None]) - loc) / scale
+        shares = special.softmax(stats.norm.logpdf(z) - np.log(scale), 1) / scale
+        for found, terms in zip(step(loc, scale, x), (z, z**2 - 1), strict=True):
+            exact = (shares * terms).sum(0)
+            assert np.linalg.norm(found - exact) < 1e-4 * np.linalg.norm(exact)
+
+
 def test_coordinates_of_an_exponential_family_add_up():
     rates = np.float32([[1, 3e6], [0.5, 3.001e6], [2, 7]])
     x = np.array([[0, 3_000_500], [3, 5], [1, -1], [0.5, 2]])
