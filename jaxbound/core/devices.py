@@ -15,7 +15,7 @@ class Tuning(NamedTuple):
     long_rows: bool  # Whether a sum over rows is fast only where the rows are long.
     wide_products: bool  # Whether float64 matrix products beat float32 differences.
     streaming: bool  # Whether a sum should carry its own peak, and so read its terms once.
-    fused: bool  # Whether a sum of exponentials is fastest as one expression, with no table.
+    fused: bool  # Whether a sum is fastest as one expression with its terms, and no table.
 
 
 TUNINGS = {

@@ -51,7 +51,8 @@ class Basis(NamedTuple):
     def __call__(self, x: jax.Array) -> jax.Array:
         """`x` within the fence, followed by the blocks."""
         x = self.fence(x)
-        return jnp.concatenate([x, *self.blocks(x)], axis=-1)
+        # Without the barrier, XLA takes the cosines again for each use.
+        return jnp.concatenate([x, *jax.lax.optimization_barrier(self.blocks(x))], axis=-1)
 
     def spread_over_blocks(self, values: jax.Array) -> jax.Array:
         """Values for the blocks, along the last axis, repeated for their features."""
