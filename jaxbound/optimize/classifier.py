@@ -132,26 +132,26 @@ def predict_folds(
         model: "linear", "nonlinear", or "auto" for both forms in that order.
     """
 
-    def fit_each(design: jax.Array, ridge: jax.Array, wanted: Any = True) -> Any:
+    def fit_each(design: jax.Array, ridge: jax.Array, start: Any, wanted: Any = True) -> Any:
         def fit(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-            logistic = fit_logistic(design, labels, weights, ridge)
+            logistic = fit_logistic(design, labels, weights, ridge, start=start)
             return logistic(design), logistic.converged
 
         return jax.lax.map(fit, jnp.where(wanted, weights, 0))
 
     def linear() -> tuple[jax.Array, jax.Array]:
-        return fit_each(x, jnp.zeros(0))
+        return fit_each(x, jnp.zeros(0), None)
 
     if model == "linear":
         return _stacked([(*linear(), False)], False)
-    basis, ridge, _, bent, clear = _tune(x, labels, weights[0], validation, key)
+    basis, ridge, start, bent, clear = _tune(x, labels, weights[0], validation, key)
     if model == "nonlinear":
-        return _stacked([(*fit_each(basis(x), ridge), bent)], clear)
+        return _stacked([(*fit_each(basis(x), ridge, start), bent)], clear)
     straight = linear()
 
     def curved() -> tuple[jax.Array, jax.Array]:
         """Under `vmap`, a member that stays linear fits no rows here, which ends at once."""
-        return select(bent, fit_each(basis(x), ridge, bent), straight)
+        return select(bent, fit_each(basis(x), ridge, bent * start, bent), straight)
 
     best = jax.lax.cond(largest(bent), curved, lambda: straight)
     return _stacked([(*straight, False), (*best, bent)], clear)

@@ -156,6 +156,16 @@ def _solve(hessian: jax.Array, vector: jax.Array) -> jax.Array:
     return scale * _cholesky_solve(factor, scale * vector)
 
 
+class _Search(NamedTuple):
+    beta: jax.Array
+    logits: jax.Array
+    hessian: jax.Array
+    hessians: Any  # How many have been computed.
+    stale: Any  # Whether the last step used an earlier one's.
+    before: jax.Array  # The decrement before the last.
+    decrement: jax.Array  # The last step's squared distance to the optimum, in standard errors.
+
+
 def _newton(
     x: jax.Array,
     labels: jax.Array,
@@ -168,8 +178,8 @@ def _newton(
     """Newton's method, whose first steps take the Hessian from some thousands of the rows.
 
     Those steps cost two products with `x` each, and usually suffice. `start` holds coefficients and
-    their logits. A `rough` search uses each Hessian twice, and ends early. Returns the
-    coefficients, and the last Newton decrement over the most that counts as converged.
+    their logits. A wide search keeps a Hessian while it gains fast. A `rough` one uses each twice,
+    and ends early. Returns the coefficients, and the last decrement over the most allowed.
     """
     stride = max(1, len(x) // max(8192, 20 * len(penalty))) | 1
     few, few_weights = x[::stride], weights[::stride] * stride
@@ -177,56 +187,58 @@ def _newton(
     whole = square * jnp.sum(weights)
     typical = jnp.all(abs(dot(few_weights, few**2) - whole) <= whole / 2)
 
-    def step(state: Any) -> Any:
-        count, beta, logits, kept, _, before = state
-        p = jax.nn.sigmoid(logits)
+    # Rounding gives the decrement a floor, so a long search ends once it is small and stalls.
+    size = max(1, len(x) / 1e5)
+    exact, close = 1e4 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
+    # A step leaves about the square of the decrement, over the number of rows.
+    enough = jnp.maximum(exact, rough * 0.1 * jnp.sqrt(jnp.sum(weights)))
+    thrifty = rough or len(penalty) > _WIDE
+
+    def step(s: _Search) -> _Search:
+        p = jax.nn.sigmoid(s.logits)
         residuals, curvature = weights * (p - labels), weights * p * (1 - p)
 
         def fresh() -> tuple[jax.Array, jax.Array]:
             return jax.lax.cond(
-                typical & (count < _SAMPLED_STEPS),
+                typical & (s.hessians < _SAMPLED_STEPS),
                 lambda: (_pull(x, residuals), _hessian(few, curvature[::stride] * stride)),
                 lambda: (_exact_pull(x, residuals), _hessian(x, curvature)),
             )
 
-        if rough:
-            pull, kept = jax.lax.cond(count % 2, lambda: (_pull(x, residuals), kept), fresh)
-        pull, hessian = (pull, kept) if rough else fresh()
-        gradient = pull + penalty * beta
+        gaining = (4 * s.decrement < s.before) & (s.decrement > enough)
+        stale = (s.hessians > 0) & ~s.stale if rough else thrifty & gaining
+        if thrifty:
+            pull, hessian = jax.lax.cond(stale, lambda: (_pull(x, residuals), s.hessian), fresh)
+        else:
+            pull, hessian = fresh()
+        gradient = pull + penalty * s.beta
         direction = -_solve(hessian + jnp.diag(penalty), gradient)
         change, pushed = _logits(x, direction), penalty * direction
 
         def along(length: jax.Array) -> tuple[jax.Array, jax.Array]:
-            p = jax.nn.sigmoid(logits + length * change)
+            p, beta = jax.nn.sigmoid(s.logits + length * change), s.beta + length * direction
             return (
-                jnp.sum(weights * change * (p - labels)) + dot(pushed, beta + length * direction),
+                jnp.sum(weights * change * (p - labels)) + dot(pushed, beta),
                 jnp.sum(weights * change**2 * p * (1 - p)) + dot(pushed, direction),
             )
 
         slope = dot(direction, gradient)
         length = _line_search(along, slope)
         decrement = -slope * jnp.clip(length, 0.1, 1)
-        moved = beta + length * direction, logits + length * change
-        return count + 1, *moved, kept, before, decrement
+        moved = s.beta + length * direction, s.logits + length * change
+        return _Search(*moved, hessian, s.hessians + ~stale, stale, s.decrement, decrement)
 
-    # The decrement is the squared distance to the optimum before the last step, in standard errors.
-    # Rounding gives it a floor, so a long search also ends once it is small and stops halving.
-    size = max(1, len(x) / 1e5)
-    exact, close = 1e4 * float(jnp.finfo(x.dtype).eps) * size, 0.05 * size
-    # A step leaves about the square of the decrement, over the number of rows.
-    enough = rough * 0.1 * jnp.sqrt(jnp.sum(weights))
-
-    def unfinished(state: Any) -> jax.Array:
-        count, *_, before, decrement = state
-        stalled = (count > _SAMPLED_STEPS + 3) & (2 * decrement > before)
-        goal = jnp.maximum(jnp.where(stalled, close, exact), enough)
-        return (count < _MOST_STEPS) & (decrement > goal)
+    def unfinished(s: _Search) -> jax.Array:
+        stalled = (s.hessians > _SAMPLED_STEPS + 3) & (2 * s.decrement > s.before)
+        goal = jnp.maximum(stalled * close, enough)
+        # A stale Hessian can understate the decrement, so only a rough search ends on one.
+        return (s.hessians < _MOST_STEPS) & ((s.decrement > goal) | (s.stale & (not rough)))
 
     # With no rows, only the penalty is left, and it is least at zero.
     far = jnp.where(weights.any() | start[0].any(), jnp.inf, 0).astype(x.dtype)
-    state = (0, *start, jnp.diag(penalty) if rough else None, far, far)
-    _, beta, *_, decrement = jax.lax.while_loop(unfinished, step, state)
-    return beta, decrement / close
+    first = _Search(*start, jnp.diag(penalty), 0, False, far, far)
+    last = jax.lax.while_loop(unfinished, step, first)
+    return last.beta, last.decrement / close
 
 
 def _line_search(along: Any, first_slope: jax.Array) -> jax.Array:
