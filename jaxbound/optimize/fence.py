@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 _ROUNDS = 4
+_FAR = 300  # Within this many widths of the bulk, other values keep their detail, and do no harm.
 
 
 class Fence(NamedTuple):
@@ -25,7 +26,7 @@ class Fence(NamedTuple):
 
 
 def fit_fence(x: jax.Array, seen: Any) -> Fence:
-    """The fence round the rows `seen`, less any that a wide gap parts from the rest.
+    """The fence round the rows `seen`, less any that a vast gap parts from the rest.
 
     Each round keeps the values within a standard deviation of the mean, or the others if those are
     all equal. Without a gap they fill that window. If they fill under a third, they are the bulk.
@@ -50,8 +51,9 @@ def fit_fence(x: jax.Array, seen: Any) -> Fence:
         bulk = jnp.where(found, jnp.stack([low, high]), bulk)
         near = kept & ((z - mean) ** 2 <= variance)
         window = jnp.where(varies, 2 * jax.lax.stop_gradient(jnp.sqrt(variance) * width), window)
-        return (kept, jnp.where(varies, near, before & ~kept), window, bulk), None
+        return (kept, jnp.where(varies, near, before & ~kept), window, bulk), bulk
 
     kept, ends = jnp.broadcast_to(seen, x.shape), jnp.zeros((2, len(x), 1), x.dtype)
     start: Any = kept, kept, ends[0] + jnp.inf, ends
-    return Fence(*jax.lax.scan(trim, start, length=_ROUNDS)[0][-1][..., 0])
+    whole, *_, bulk = jax.lax.scan(trim, start, length=_ROUNDS)[1][..., 0]
+    return Fence(*jnp.where(whole[1] - whole[0] > _FAR * (bulk[1] - bulk[0]), bulk, whole))

@@ -19,6 +19,7 @@ class Recoding(NamedTuple):
     origin: float
     unit: float
     codes: tuple[float, ...]
+    ends: tuple[float, float]  # A unit beyond the other values, where the codes start to count.
 
 
 def find_recodings(
@@ -61,10 +62,13 @@ def _recoding(column: int, parts: list[Any]) -> Recoding | None:
     rows = np.cumsum(counts[start:stop])
     origin = float(values[start + np.searchsorted(rows, rows[-1] / 2)])
     width = float(values[stop - 1] - values[start])
-    codes = (*values[:start].tolist(), *values[stop:].tolist())
+    # One table may hold a code in float32, and the other in float64.
+    sides = [side[np.unique(np.float32(side), True)[1]] for side in (values[:start], values[stop:])]
+    codes = tuple(np.concatenate(sides).tolist())
     if not codes and _fits(origin, width or 1):
         return None
-    return Recoding(column, origin, width or 1.0, codes)
+    ends = float(values[start]) - width, float(values[stop - 1]) + width
+    return Recoding(column, origin, width or 1.0, codes, ends)
 
 
 def _bulk(values: np.ndarray, counts: np.ndarray) -> tuple[int, int]:
@@ -88,14 +92,20 @@ def _bulk(values: np.ndarray, counts: np.ndarray) -> tuple[int, int]:
 
 
 def recode(matrix: Any, recodings: tuple[Recoding, ...]) -> Any:
-    """`matrix` in the new units, with each code moved to a further column of zeros and ones."""
+    """`matrix` in the new units, with each code moved to a further column of zeros and ones.
+
+    A new value in the gap before a code is read as partly that code, so nothing is extrapolated.
+    """
     if not recodings:
         return matrix
     xp: Any = np if is_concrete(matrix) else jnp
     columns = list(xp.asarray(matrix).T)
-    for column, origin, unit, codes in recodings:
-        marks = [columns[column] == code for code in codes]
-        values = xp.where(sum(marks), origin, columns[column].astype(float))
-        columns[column] = (values - origin) / unit
+    for column, origin, unit, codes, ends in recodings:
+        values, knots = columns[column].astype(float), np.sort([*codes, *ends])
+        marks = [xp.interp(values, knots, 1.0 * (knots == code)) for code in codes]
+        if codes:
+            low, high = np.where(knots[[0, -1]] == ends, [-np.inf, np.inf], ends)
+            values = xp.where(xp.isfinite(values), xp.clip(values, low, high), values)
+        columns[column] = (values - origin) / unit * (1 - sum(marks))
         columns += marks
     return xp.stack(columns).T

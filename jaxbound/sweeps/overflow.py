@@ -26,24 +26,17 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 _AS_IN_NUMPY = "abs", "ceil", "exp", "exp2", "floor", "log", "log1p", "sqrt", "square", "tanh"
 _ELEMENTWISE |= {name: getattr(np, name) for name in _AS_IN_NUMPY}
 _MOVES = {
-    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "reduce_max"),
-    *(
-        "reduce_min",
-        "reshape",
-        "rev",
-        "slice",
-        "sort",
-        "split",
-        "squeeze",
-        "stack",
-        "stop_gradient",
-    ),
+    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "reduce_max", "rev"),
+    *("reduce_min", "reshape", "slice", "sort", "split", "squeeze", "stack", "stop_gradient"),
     *("transpose", "unstack"),
 }
 _ARITHMETIC = {
-    *("add", "convert_element_type", "cumprod", "cumsum", "dot_general", "integer_pow", "mul"),
-    *("reduce_prod", "reduce_sum", "square", "sub"),
+    *("add", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "reduce_prod"),
+    *("reduce_sum", "square", "sub"),
 }
+_MOST_ENTRIES = (
+    16  # A longer constant is data, whose range says too little about what is made of it.
+)
 
 
 class _Span(NamedTuple):
@@ -71,7 +64,8 @@ def _ends(values: Any) -> tuple[float, float]:
 
 
 def _constant(value: Any) -> _Span | None:
-    if str(getattr(value, "dtype", "int")).startswith(("int", "float", "bool")) and np.size(value):
+    real = str(getattr(value, "dtype", "int")).startswith(("int", "float", "bool"))
+    if real and 0 < np.size(value) <= _MOST_ENTRIES:
         return _Span(*_ends(np.asarray(value)), False, lambda: value)
     return None
 
@@ -97,7 +91,7 @@ def _follow(traced: Any, arguments: list[_Span | None]) -> list[_Span | None]:
             _follow(eqn.params[key], [span and span._replace(compute=None) for span in inputs])
         for body in eqn.params.get("branches", ()):
             _follow(body, [span and span._replace(compute=None) for span in inputs])
-        if None not in inputs and not eqn.effects:
+        if inputs and None not in inputs and not eqn.effects:
             for i, var in enumerate(eqn.outvars):
                 spans[var] = _output(eqn, i, inputs, hashes)
     return list(map(read, jaxpr.outvars))
@@ -116,17 +110,15 @@ def _output(eqn: Any, i: int, inputs: list[Any], hashes: bool) -> _Span | None:
     moves = any(span.moves for span in inputs)
     known = all(span.compute for span in inputs) and not {"jaxpr", "body_jaxpr"} & eqn.params.keys()
     low, high = (0.0, 1.0) if dtype == "bool" else _ends(_extremes(eqn, inputs, dtype))
+    if dtype.startswith("float") and not high - low < 1e200:
+        return None  # The operation is one that we do not know, or its divisor may be zero.
     if dtype in ("int32", "int64") and not max(-low - 1, high) <= np.iinfo(dtype).max:
         if moves:
             raise OverflowError(f"An {dtype} made from a traced axis could overflow.")
         if not known or hashes or eqn.primitive.name not in _ARITHMETIC:
             return None
-        if not all(math.isfinite(span.high - span.low) for span in inputs):
-            return None
         single = np.dtype("float32")  # A range can be loose, so constants get a second look.
-        low, high = _ends(
-            np.asarray(run(np.float32, new_dtype=single, preferred_element_type=single))
-        )
+        low, high = _ends(np.asarray(run(np.float32, preferred_element_type=single)))
         if max(-low - 1, high) > np.iinfo(dtype).max:
             raise OverflowError(
                 f"fn computes {max(low, high, key=abs):.6g} in {dtype}, where it does not fit. "
@@ -157,8 +149,8 @@ def _extremes(eqn: Any, inputs: list[_Span], dtype: str) -> Any:
         case "dot_general":
             count = math.prod(shapes[0][i] for i in eqn.params["dimension_numbers"][0][0])
             return np.array([-1, 1]) * math.prod(largest) * count
-        case "iota" | "argmin" | "argmax":
-            return [0, max(eqn.params.get("shape") or shapes[0])]
+        case "argmin" | "argmax":
+            return [0, max(shapes[0])]
         case "rem":
             return [-largest[1], largest[1]]
         case "sin" | "cos" | "erf" | "logistic" | "sign":

@@ -139,6 +139,18 @@ def test_a_code_is_a_category_beside_its_column(code, rows):
     np.testing.assert_allclose(jb.density_ratio(x[:600], x[600:], key=KEY)(x), expected, rtol=0.01)
 
 
+def test_values_near_a_code_have_weights_near_its_own():
+    rng, levels = np.random.default_rng(0), [0, 1, 2, 99.9]
+    source, target = (rng.choice(levels, 2000, p=p) for p in ([0.4, 0.3, 0.2, 0.1], [0.25] * 4))
+    ratio = jb.density_ratio(source, np.float32(target), key=KEY)
+    np.testing.assert_allclose(ratio(np.array([99, 99.9, np.float32(99.9), 120])), 2.5, rtol=0.15)
+
+
+def test_the_fence_leaves_a_second_cluster_its_detail():
+    x = np.float32(np.random.default_rng(0).normal(100 * (np.arange(1000) % 5 == 0)))[:, None]
+    np.testing.assert_allclose(jax.jit(fit_fence)(x, True), [x.min(0), x.max(0)])
+
+
 def test_the_fence_finds_the_bulk_and_spares_sparse_columns():
     rng = np.random.default_rng(0)
     normal, rank = rng.normal(size=1000), np.arange(1000)
