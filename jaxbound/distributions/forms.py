@@ -34,6 +34,7 @@ from jaxbound.distributions.wrappers import Product
 # The expansion loses about 8 roundings of the squared distance, in widths, from the centre.
 # These limits keep that loss under 3e-4 when the work is in float32, and 1e-9 when in float64.
 _REACH = {("float32", "float32"): 512, ("float32", "float64"): 1e11, ("float64", "float64"): 1e6}
+_REACH_ON_A_LINE = 64  # Differences cost little there, so we give up fewer of a gradient's digits.
 
 _FEW = 16  # Below this many components, a matrix product saves nothing.
 
@@ -92,7 +93,7 @@ def with_form(
 
         return use(Form((stack, offsets), None, general, 2 * size * dims))
     shape = dataclasses.replace(shape, peak=shape.peak + offsets)
-    finish = _nothing_at_infinity if dims > 1 else Form.finish
+    finish = _nothing_at_infinity
 
     def by_differences(terms: Callable[..., jax.Array], shape: _Shape) -> Any:
         shape = cast(shape, dtype)
@@ -110,7 +111,7 @@ def with_form(
     centre, unit, reach = _centre(jax.lax.stop_gradient(shape))
 
     def by_product(inner: str, shape: _Shape) -> Any:
-        params = (centre, unit, *_expand(shape, centre, unit))
+        params: Any = (centre, unit, *_expand(shape, centre, unit))
         factorise = functools.partial(_factorise, inner, shape.whiten.ndim == 3)
 
         def terms(params: Any, points: Any) -> jax.Array:
@@ -123,14 +124,15 @@ def with_form(
         linear = factorise if shape.power is None else None
         cost = size + len(params[2])
         if dims == 1:
-            return use(Form((*params, cast(shape, dtype)), None, terms, cost, direct, linear))
-        return use(Form(params, None, terms, cost, factorise=linear, finish=finish))
+            params = (*params, cast(shape, dtype))
+        return use(Form(params, None, terms, cost, direct if dims == 1 else None, linear, finish))
 
     wide = dtype == "float64" or (tuning().wide_products and dims > 1)
     inners = ["float64"] if wide else []
     if dtype == "float32" and shape.whiten.ndim == 2:  # Correlations cancel even near the centre.
         inners.insert(0, "float32")
-    too_far = sum((~(reach <= _REACH[dtype, inner]) for inner in inners), jnp.int32(0))
+    limits = [_REACH[dtype, inner] if dims > 1 else _REACH_ON_A_LINE for inner in inners]
+    too_far = sum((~(reach <= limit) for limit in limits), jnp.int32(0))
     branches = [functools.partial(by_product, inner) for inner in inners]
     # The branch that runs writes zeros for all that the others keep, so none may keep K × d × N.
     recomputed = functools.partial(by_differences, jax.checkpoint(_differences, prevent_cse=False))
@@ -212,7 +214,7 @@ def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
 
 def _rounded(points: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """The points in `dtype`, and what that takes from them: far from zero, a share of a width."""
-    wide, info = points[0].reshape(len(points[0]), -1), jnp.finfo(dtype)
+    wide, info = _finite(points[0]).reshape(len(points[0]), -1), jnp.finfo(dtype)
     rest = jax.lax.stop_gradient(wide - jax.lax.reduce_precision(wide, info.nexp, info.nmant))
     return wide.astype(dtype), rest.astype(dtype)
 
@@ -237,8 +239,8 @@ _by_point = functools.partial(_on_a_line, axis=1)
 def _differences(shape: _Shape, points: Any) -> jax.Array:
     if shape.loc.shape[1] == 1:
         return _on_a_line(shape, points, 0)
-    x, rest = _rounded(points, shape.loc.dtype)
-    gap = _finite(x).T - shape.loc[:, :, None] + settled(_finite(rest)).T
+    x, rest = map(_finite, _rounded(points, shape.loc.dtype))  # Rounding may overflow.
+    gap = x.T - shape.loc[:, :, None] + settled(rest).T
     if shape.whiten.ndim == 2:
         z = gap * shape.whiten[:, :, None]
     else:

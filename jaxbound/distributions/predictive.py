@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 from numpyro.infer import Predictive
 from numpyro.infer.autoguide import AutoLaplaceApproximation
-from numpyro.ops.provenance import eval_provenance
 
-from jaxbound.core import check_row_order, need_key, whole_number
+from jaxbound.core import check_row_order, is_concrete, need_key, whole_number
 from jaxbound.distributions.boxes import box
 from jaxbound.distributions.mixture import Mixture, mixture_of_draws
 
@@ -85,8 +85,8 @@ def predictive(
         _check_sites(trace, site, fresh, {*draw, *params, *constants})
         return trace
 
-    if fresh:
-        _check_dependants(run, jax.tree.map(lambda a: a[0], draws), task_key, site, fresh)
+    if fresh and is_concrete(draws):
+        _check_dependants(run, draws, site, fresh)
     keys = jax.random.split(task_key, len(jax.tree.leaves(draws)[0]))
     return mixture_of_draws(lambda keyed: run(*keyed)[site]["fn"], (draws, keys), None)
 
@@ -128,30 +128,36 @@ def _check_sites(trace: Any, site: str, fresh: set[str], known: set[str]) -> Non
         )
 
 
-def _check_dependants(
-    run: Callable[..., Any], draw: Any, key: jax.Array, site: str, fresh: set[str]
-) -> None:
-    """A site that keeps its posterior would cut `site` off from the fresh ones above it."""
-    kept: list[str] = []
+def _check_dependants(run: Callable[..., Any], draws: Any, site: str, fresh: set[str]) -> None:
+    """A site that keeps its posterior would cut `site` off from the fresh ones above it.
 
-    def parameters(**values: Any) -> Any:
-        trace = run(values, values.pop(""))
-        samples = {name: m for name, m in trace.items() if m["type"] == "sample"}
-        kept.extend(name for name, m in samples.items() if name in draw and not fresh & _names(m))
-        return {name: jax.tree.leaves(box(m["fn"])) for name, m in samples.items()}
+    Its distribution shows that by changing with the key. Traced numbers cannot be compared.
+    """
+    draw = jax.tree.map(lambda a: a[0], draws)
 
-    # The key, which no site can share a name with, is the source of all that is drawn afresh.
-    sources = eval_provenance(parameters, **draw, **{"": key})
-    parents = {name: frozenset().union(*found) for name, found in sources.items()}
-    stale: list[str] = []
-    for name in kept:
-        if parents[name] & {"", *stale}:
-            stale.append(name)
-    if parents[site] & set(stale):
+    def first_rows(message: Any) -> Any:
+        size = message["args"][1] if message["type"] == "plate" else None
+        return None if size is None else jnp.arange(size)
+
+    def kept_parameters(key: jax.Array) -> Any:
+        with handlers.substitute(substitute_fn=first_rows):  # A subsample must not change.
+            trace = run(draw, key)
+        before = list(trace.values())[: list(trace).index(site)]
+        latent = [m for m in before if m["type"] == "sample" and not m["is_observed"]]
+        return {m["name"]: jax.tree.leaves(box(m["fn"])) for m in latent if not fresh & _names(m)}
+
+    found = jax.vmap(kept_parameters)(jax.random.split(jax.random.key(0), 16))
+    if not is_concrete(found):
+        return
+    if stale := [n for n, rows in found.items() if any(map(_varies, rows))]:
         raise ValueError(
-            f"The sites {[name for name in stale if name != site]} depend on those in new_task, "
-            "but would keep the values of a task that was seen. List them in new_task too."
+            f"The sites {stale} depend on those in new_task, but would keep the values of a task "
+            "that was seen. List them in new_task too."
         )
+
+
+def _varies(rows: Any) -> bool:
+    return not np.allclose(rows, rows[0], atol=0, equal_nan=True)
 
 
 def as_draws(draws: Any) -> Any:

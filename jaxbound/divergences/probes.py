@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, Law, kind_argument
+from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, kind_argument
 
 _SCALES = np.array([1e6, 1e8, 1e10])
 _UNSEEN = -8  # The log of a mass that draws seldom meet.
@@ -38,10 +38,11 @@ def probe(p: Law, q: Law, x: jax.Array, kinds: jax.Array) -> tuple[jax.Array, ja
     # The logs of p's mass and of the integrand, for each e-fold of distance.
     mass, log_ratio = a[3:] - a[0] + np.log(_SCALES)[:, None] * moves.sum(1), a[3:] - b[3:]
     unseen = (mass < _UNSEEN) & (a[3:] > VANISHING / 2) & (b[3:] > -jnp.inf) & (log_ratio > 0)
-    first, second = jnp.diff(mass + jnp.log(log_ratio), axis=0)
+    integrand = mass + jnp.log(log_ratio)
+    first, second = jnp.diff(integrand, axis=0)
     persists = (second > -_LEVEL) & (second - first > -_LEVEL) & (log_ratio[-1] > 1e4)
-    # Where log q overflows, it has outgrown any tail of p that falls no faster than a power.
-    overflows = (b[-1] <= VANISHING / 2) & (jnp.diff(mass, 2, axis=0)[0] > -_LEVEL)
-    diverges = (persists | overflows) & unseen[-1] & (mass[-1] < mass[0])
+    # Where log q overflows, the integrand is at least what we see.
+    diverges = (persists & unseen[-1]) | (unseen & (integrand > math.log(VAST))).any(0)
+    diverges &= mass[-1] < mass[0]
     squares = jnp.where(unseen, mass + 2 * jnp.log(log_ratio), -jnp.inf)
     return outside.any() | diverges.any(), jnp.exp(squares.max())

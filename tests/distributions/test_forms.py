@@ -75,7 +75,7 @@ def test_the_gradient_of_a_long_sum_under_scalar_normals(tune):
     tune("cpu", block=2**12)
     rng = np.random.default_rng(0)
     step = jax.jit(jax.grad(lambda *a: jb.Mixture(D.Normal(*a[:2])).log_prob(a[2]).sum(), (0, 1)))
-    for spread, offset in [(1, 0), (4, 1e4), (1e3, 0)]:
+    for spread, offset in [(1, 0), (1, 1e4), (6, 0), (1e3, 0)]:
         loc, scale = np.float32([rng.normal(offset, spread, 64), rng.uniform(0.5, 2, 64)])
         x = np.float32(rng.normal(np.tile(loc, 5), 2))
         z = (np.float64(x[:, None]) - loc) / scale
@@ -113,3 +113,16 @@ def test_padding_that_is_masked_out_leaves_the_gradient_alone():
 
     slope = np.tanh(0.75)  # Both points lie 1.5 nearer to one component than to the other.
     np.testing.assert_allclose(jax.grad(total)(jnp.array([0.5, 2])), [-slope, slope], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("event", "x64"), [((1,), False), ((), True)])
+def test_an_infinite_point_on_a_line_has_no_density(event, x64):
+    def total(loc):
+        mixture = jb.Mixture(D.Normal(loc.reshape(2, *event)).to_event(len(event)))
+        out = mixture.log_prob(np.reshape([1, np.inf], (2, *event)))
+        return out[0], out[1]
+
+    with jax.enable_x64(x64):
+        slopes, far = jax.grad(total, has_aux=True)(jnp.array([0.0, 2.0]))
+    assert far == -np.inf
+    np.testing.assert_allclose(slopes, [0.5, -0.5], rtol=1e-5)

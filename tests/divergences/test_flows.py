@@ -68,6 +68,13 @@ def test_kl_is_infinite_where_no_draw_goes(pair):
     assert (jax.vmap(lambda key: jb.kl(*pair(), key=key).value)(KEYS) == np.inf).all()
 
 
+def test_kl_is_finite_where_p_falls_faster_than_log_q_overflows():
+    p, q = D.Pareto(1.0, 200.0), D.Weibull(1.02, 50.0)
+    exact = stats.pareto(200).expect(lambda x: -stats.weibull_min.logpdf(x, 50, 0, 1.02), ub=2)
+    values = jax.vmap(lambda key: jb.kl(p, q, key=key, method="qmc").value)(KEYS)
+    assert values == approx(exact - stats.pareto(200).entropy(), abs=0.01)
+
+
 def test_a_large_kl_is_finite():
     estimate = jb.kl(normal(0, 1.0), normal(200, 1.0), key=KEY, method="qmc")
     assert estimate.value == approx(60_000, rel=1e-4)
