@@ -180,7 +180,7 @@ def mixture_of_draws(
 
 def working_dtype() -> str:
     """The precision that the caller works in. Ask before entering `in_float64`."""
-    return jax.dtypes.canonicalize_dtype(float).name
+    return "float64" if jax.enable_x64.value else "float32"
 
 
 def _moment(name: str, boxed: Box) -> jax.Array:

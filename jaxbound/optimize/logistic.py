@@ -64,8 +64,8 @@ def fit_logistic(
     penalty = jnp.concatenate([scaled, jnp.asarray(ridge, x.dtype), jnp.full(1, 1e-4, x.dtype)])
 
     def gradient(beta: jax.Array) -> jax.Array:
-        residuals = weights * (jax.nn.sigmoid(_logits(x, beta)) - labels)
-        return _pull(x, residuals) + penalty * beta
+        logits = dot(x, beta[:-1]) + beta[-1]  # With `_logits`, the Jacobian would hold p × N × p.
+        return _pull(x, weights * (jax.nn.sigmoid(logits) - labels)) + penalty * beta
 
     def solve(_: Any, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = jnp.zeros_like(weights) if start is None else _logits(x, beta)

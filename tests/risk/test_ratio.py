@@ -16,6 +16,7 @@ from benchmarks.timing import scratch_mib
 from jaxbound.optimize.classifier import predict_folds
 from jaxbound.optimize.columns import read_column
 from jaxbound.optimize.fence import fit_fence
+from jaxbound.optimize.logistic import fit_logistic
 
 KEY = jax.random.key(0)
 
@@ -266,3 +267,10 @@ def test_memory_is_linear_in_the_rows():
     x = jax.ShapeDtypeStruct((200_000, 50), np.float32)
     data_mib = 2 * 200_000 * 50 * 4 / 2**20
     assert scratch_mib(lambda a, b: jb.density_ratio(a, b, key=KEY), x, x) < 4 * data_mib
+
+
+def test_the_gradient_of_a_wide_fit_holds_no_table_for_each_column():
+    def total(x):
+        return fit_logistic(x, 1.0 * (x[:, 0] > 0), jnp.ones(len(x))).coefficients.sum()
+
+    assert scratch_mib(jax.grad(total), jax.ShapeDtypeStruct((4000, 100), np.float32)) < 40
