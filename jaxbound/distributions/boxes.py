@@ -17,6 +17,7 @@ from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import lazy_property
 
 from jaxbound.core import result, static
+from jaxbound.distributions.draws import family_of
 
 _BOXED = (Distribution, Transform, constraints.Constraint)
 _ARRAYS = (float, np.ndarray, np.generic, jax.Array)
@@ -79,6 +80,8 @@ def box_distribution(name: str, value: Any) -> Box:
     """Boxes an argument that must be a distribution."""
     if not isinstance(value, Distribution):
         raise TypeError(f"{name} must be a numpyro distribution, but got {type(value).__name__}.")
+    if hasattr(value, "as_blend") and "as_blend" not in vars(family_of(value)):
+        raise TypeError(f"{name} overrides Mixture.log_prob. Subclass Distribution instead.")
     return _take_apart(value)
 
 

@@ -30,6 +30,7 @@ _NO_DENSITY = {
     "IntervalCensoredDistribution": "its log_prob is a likelihood, not a normalised density",
     "TruncatedPolyaGamma": "its log_prob is a truncated series that does not integrate to one",
 }
+_CHAINS = transforms.ComposeTransform, transforms.IndependentTransform
 
 
 def as_laws(boxed: Box, dtype: str) -> Batch:
@@ -154,6 +155,8 @@ def single_transforms(chain: Any) -> Iterator[Any]:
             yield from single_transforms(transform.parts)
         elif isinstance(transform, transforms.IndependentTransform):
             yield from single_transforms([transform.base_transform])
+        elif isinstance(inner := vars(transform).get("_inv"), _CHAINS):
+            yield from (step.inv for step in reversed([*single_transforms([inner])]))
         elif not isinstance(transform, transforms.IdentityTransform):
             yield transform
 

@@ -120,8 +120,13 @@ _STRETCH = chebyshev.Chebyshev.interpolate(_stretch, 15, np.sqrt([2, 2 + _FARTHE
 
 
 def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
-    """Draws by the family's own sampler, except where that needs a count that is not traced."""
+    """Draws by the family's own sampler, unless that is biased or needs a count to be concrete."""
     name = builtin_name(d)
+    if name == "Poisson":
+        return _poisson(key, jnp.full((*shape, *d.batch_shape), d.rate, float))
+    if name in ("GammaPoisson", "NegativeBinomialLogits"):
+        gamma = jax.random.gamma(key, 1.0 * d.concentration, (*shape, *d.batch_shape))
+        return _poisson(jax.random.fold_in(key, 1), gamma / d.rate)
     if "Multinomial" in name:
         probs = d._dirichlet.sample(key, shape) if name == "DirichletMultinomial" else d.probs
         probs = jnp.broadcast_to(probs, (*shape, *d.event_shape))
@@ -130,6 +135,13 @@ def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         d = copy.copy(d)
         d.total_count = jnp.asarray(d.total_count).astype(int)
     return d.sample(key, shape)
+
+
+def _poisson(key: jax.Array, rate: jax.Array) -> jax.Array:
+    """JAX's sampler works in float32, so large rates take the Cornish-Fisher series instead."""
+    large, z, root = rate > 1000, jax.random.normal(key, rate.shape), jnp.sqrt(rate)
+    series = jnp.round(rate + root * z + (z**2 - 1) / 6 - z * (z**2 + 2) / (72 * root))
+    return jnp.where(large, series.astype(int), jax.random.poisson(key, jnp.where(large, 0, rate)))
 
 
 def _student(df: Any, u: jax.Array) -> jax.Array:

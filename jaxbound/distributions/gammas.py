@@ -44,7 +44,8 @@ def _binomial(d: Any, k: jax.Array) -> jax.Array:
 
 
 def _multinomial(d: Any, k: jax.Array) -> jax.Array:
-    return gammaln(d.total_count + 1.0) + (_log_power(d.probs, k) - gammaln(k + 1)).sum(-1)
+    probs = d.probs / d.probs.sum()  # The count multiplies any rounding in their sum.
+    return gammaln(d.total_count + 1.0) + (_log_power(probs, k) - gammaln(k + 1)).sum(-1)
 
 
 def _log_multisets(kinds: Any, k: jax.Array) -> jax.Array:

@@ -145,7 +145,8 @@ class Mixture(Distribution):
     def variance(self) -> jax.Array:
         if self.mapped_axes:
             return _moment("variance", box(self))
-        return self._average(self._rows("variance") + (self._rows("mean") - self.mean) ** 2)
+        own, means = self._rows("variance"), self._rows("mean")
+        return self._average(own + jnp.where(own == jnp.inf, 0, means - self.mean) ** 2)
 
     def cdf(self, value: Any) -> jax.Array:
         """The distribution function of a scalar mixture whose components have one."""
@@ -159,7 +160,8 @@ class Mixture(Distribution):
 
     def _average(self, rows: jax.Array) -> jax.Array:
         weights = _broadcast_rows(self.weights, self.batch_shape)
-        return (jnp.expand_dims(weights, range(weights.ndim, rows.ndim)) * rows).sum(0)
+        weights = jnp.expand_dims(weights, range(weights.ndim, rows.ndim))
+        return (weights * jnp.where((weights != 0) | jnp.isfinite(rows), rows, 0)).sum(0)
 
     def as_blend(self, dtype: str) -> Batch:
         """The mixture as laws, with its components side by side as in `positions`."""
@@ -302,7 +304,9 @@ def _sample(mixture: Mixture, key: jax.Array, sample_shape: tuple[int, ...]) -> 
     def point(row: tuple[Law, jax.Array, jax.Array]) -> jax.Array:
         law, uniforms, key = row
         x = law.draw(uniforms, key)[0]
-        return x.astype(int) if law.traits.integers else jnp.where(law.valid(), x, jnp.nan)
+        if law.traits.integers:  # Straight to the caller's type, which saturates and does not wrap.
+            return x.astype(dtype.replace("float", "int"))
+        return jnp.where(law.valid(), x, jnp.nan)
 
     def sample(batch: Batch, key: jax.Array) -> jax.Array:
         # Each draw copies one component's parameters.

@@ -19,7 +19,7 @@ from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import ATOM, CONTINUOUS, Law
-from jaxbound.distributions.wrappers import Image
+from jaxbound.distributions.wrappers import Image, images_in
 
 _LEAST = 1e-30
 # The parameter that rules some outcomes out at its ends, and its greatest value that does not.
@@ -68,7 +68,8 @@ def within(p: Law, q: Law, dtype: str) -> Law:
     The ends of a transformed law are computed: exp(log 10) is not 10, which would make KL infinite.
     """
     plain = all(law.traits.kinds == {CONTINUOUS} and law.traits.rectangular for law in (p, q))
-    if not (plain and p.traits.bounded and q.traits.bounded and _computes_ends([p, q])):
+    computed = any(image.traits.moving for image in images_in([p, q]))
+    if not (plain and p.traits.bounded and q.traits.bounded and computed):
         return p
     fixed, other = jax.lax.stop_gradient((p, q))
     own, own_slack = _with_slack(fixed, "hull")
@@ -86,11 +87,6 @@ def within(p: Law, q: Law, dtype: str) -> Law:
     end, step = (jnp.where(lower, pair[0], pair[1]) for pair in (own, steps))
     pull = AffineTransform(step - stretch * jnp.where(stretch == 0, 0, end), 1 + stretch)
     return Image.of(p, box(pull), p.traits.event_shape, elementwise=True)
-
-
-def _computes_ends(laws: Any) -> bool:
-    parts = jax.tree.leaves(laws, is_leaf=lambda part: isinstance(part, Image))
-    return any(isinstance(part, Image) and part.traits.moving for part in parts)
 
 
 def _with_slack(law: Law, method: str) -> tuple[jax.Array, jax.Array]:

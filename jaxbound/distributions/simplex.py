@@ -1,11 +1,11 @@
-"""The bijection onto the simplex, with the digits of coordinates that are far under one."""
+"""The bijections of the simplex, with the digits of coordinates that are far under one."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions.transforms import StickBreakingTransform
+from numpyro.distributions.transforms import SimplexToOrderedTransform, StickBreakingTransform
 
 
 class _StickBreaking(StickBreakingTransform):
@@ -27,9 +27,27 @@ def _offsets(size: int) -> np.ndarray:
     return np.log(np.arange(size, 0, -1))
 
 
+class _ToOrdered(SimplexToOrderedTransform):
+    """numpyro subtracts sigmoids that are both near one."""
+
+    def __call__(self, x: Any) -> Any:
+        rest = jax.lax.cumsum(x[..., 1:], x.ndim - 1, reverse=True)
+        odds = jnp.log(jnp.cumsum(x[..., :-1], -1)) - jnp.log(rest)
+        return odds + jnp.expand_dims(self.anchor_point, -1)
+
+    def _inverse(self, y: Any) -> Any:
+        y = y - jnp.expand_dims(self.anchor_point, -1)
+        below, above = jax.nn.sigmoid(y), jax.nn.sigmoid(-y)
+        inner = below[..., 1:] * above[..., :-1] * -jnp.expm1(-jnp.diff(y))
+        return jnp.concatenate([below[..., :1], inner, above[..., -1:]], -1)
+
+
 def accurate(transform: Any) -> Any:
-    """`transform`, with our stick breaking in place of numpyro's, in either direction."""
+    """`transform`, or ours in place of numpyro's, in either direction."""
     if type(transform) is StickBreakingTransform:
         return _StickBreaking()
+    if type(transform) is SimplexToOrderedTransform:
+        return _ToOrdered(transform.anchor_point)
     inverse = vars(transform).get("_inv")
-    return _StickBreaking().inv if type(inverse) is StickBreakingTransform else transform
+    ours = type(inverse) in (StickBreakingTransform, SimplexToOrderedTransform)
+    return accurate(inverse).inv if ours else transform

@@ -91,7 +91,8 @@ class Image(Law):
         # A family's fixed ends are 0, 1 or ∞, which no exponent moves.
         keeps_ends = type(transform) is transforms.PowerTransform and isinstance(base, Family)
         shifts = bool(jax.tree.leaves(bijection)) and not keeps_ends
-        limited = one.bounded or not one.rectangular
+        fills_surface = min(one.kinds) > ATOM and not images_in(base)
+        limited = (one.bounded or not one.rectangular) and not fills_surface
         traits = one._replace(
             event_shape=shape,
             integers=False,
@@ -128,7 +129,11 @@ class Image(Law):
         if not self.elementwise:
             (base_kind,) = self.base.traits.kinds
             value = self._of_kind(kind, self.base.log_density(source, base_kind) - log_slope.sum(1))
-            return jnp.where(inside, value, -jnp.inf)
+            overflowed = supports.contains(unbox(self.bijection).codomain, x) & all_of_row(
+                jnp.isfinite(x)
+            )
+            floor = self._of_kind(kind, jnp.where(overflowed, VANISHING, -jnp.inf))
+            return jnp.where(inside, value, floor)
         kinds = jnp.broadcast_to(kind, x.shape)
         if ATOM in self.traits.kinds:  # Atoms keep their mass, and inverting T must land on them.
             source = jnp.where(kinds == ATOM, self._snap(source), source)
@@ -222,6 +227,12 @@ class Image(Law):
             return super().atoms()
         points, masses = self.base.atoms()
         return jax.vmap(unbox(self.bijection))(points), masses
+
+
+def images_in(laws: Any) -> list[Image]:
+    """The outermost images among some laws and their parts."""
+    parts = jax.tree.leaves(laws, is_leaf=lambda part: isinstance(part, Image))
+    return [part for part in parts if isinstance(part, Image)]
 
 
 @result

@@ -192,7 +192,8 @@ def _cross_entropy(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
     extra = _compiled(boxes, keys[1], plan)
     slower = max(own.method, extra.method, key=methods.METHODS.index)
     stderr, status = jnp.hypot(own.stderr, extra.stderr), own.status | extra.status
-    return Estimate(own.value + extra.value, stderr, status, "cross_entropy", slower)
+    value = hold_if(extra.value == jnp.inf, own.value) + extra.value
+    return Estimate(value, stderr, status, "cross_entropy", slower)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, kind_argument
+from jaxbound.distributions.wrappers import images_in
 
 _SCALES = np.array([1e6, 1e8, 1e10])
 _UNSEEN = -8  # The log of a mass that draws seldom meet.
@@ -41,8 +42,11 @@ def probe(p: Law, q: Law, x: jax.Array, kinds: jax.Array) -> tuple[jax.Array, ja
     integrand = mass + jnp.log(log_ratio)
     first, second = jnp.diff(integrand, axis=0)
     persists = (second > -_LEVEL) & (second - first > -_LEVEL) & (log_ratio[-1] > 1e4)
-    # Where log q overflows, the integrand is at least what we see.
-    diverges = (persists & unseen[-1]) | (unseen & (integrand > math.log(VAST))).any(0)
+    # Where log q overflows, the integrand is at least what we see, unless it was only a transform's
+    # inverse that did. Then we can only doubt a tail of p that falls no faster than a power.
+    known = unseen & (b[3:] > VANISHING / 2) if images_in(q) else unseen
+    unseen = known | (unseen & (jnp.diff(mass, 2, axis=0) > -_LEVEL))
+    diverges = (persists & known[-1]) | (known & (integrand > math.log(VAST))).any(0)
     diverges &= mass[-1] < mass[0]
     squares = jnp.where(unseen, mass + 2 * jnp.log(log_ratio), -jnp.inf)
     return outside.any() | diverges.any(), jnp.exp(squares.max())

@@ -63,7 +63,7 @@ def is_integer(laws: Sequence[Law]) -> bool:
 def masses(batches: Sequence[Batch], key: jax.Array, points: int) -> jax.Array:
     """Tasks × cells, with rows that sum to one. A cell is an outcome at a covariate point.
 
-    Unless the tasks are categorical, the outcomes are about `points` Sobol points from all the
+    Unless the tasks are categorical, the outcomes are about `points` Sobol points from the living
     tasks, with importance weights. For counts, half of them are a window of consecutive integers,
     so the table is exact if the tasks fit in it.
     """
@@ -98,7 +98,7 @@ def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
     if any(blend.traits.moving for blend in blends):
         reason = "The variability has no gradient for tasks whose supports move."
         blends = refuse_gradient(blends, reason)
-    even = [dataclasses.replace(b, weights=jnp.ones_like(b.weights)) for b in blends]
+    even = [dataclasses.replace(b, weights=1.0 * (b.weights > 0)) for b in blends]
     counted = is_integer(blends)
     design = Design(1, length // 2 if counted else length, 1, True)
     drawn = map(design.draw, even, jax.random.split(key, len(even)))
@@ -114,7 +114,8 @@ def _sampled(blends: list[Blend], key: jax.Array, length: int) -> jax.Array:
         return map_blocks(lambda block: log_densities(block).T, points, cost).T
 
     logs = [blend.reduce_components(everywhere, kind) for blend in blends]
-    means = [log_add(rows) - math.log(len(rows)) for rows in jax.lax.stop_gradient(logs)]
+    shares = [jnp.log(b.weights / b.weights.sum())[:, None] for b in even]
+    means = [log_add(jax.lax.stop_gradient(rows)) for rows in map(jnp.add, logs, shares)]
     proposal = log_add(jnp.stack(means))
     usable = (proposal > VANISHING / 2) & (proposal < jnp.inf)
     if counted:

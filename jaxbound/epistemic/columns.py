@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbound.core import FINITE, Status, check_row_order, column_names
+from jaxbound.core import FINITE, Status, as_floats, check_row_order, column_names
 
 
 def describe(name: str, column: Any) -> str:
@@ -46,6 +46,15 @@ def matrix(name: str, rows: Any) -> np.ndarray:
         return numbers(name, rows)[:, None]
     columns = enumerate(np.asanyarray(rows).T.copy())
     return np.stack([numbers(f"{name} (column {i})", column) for i, column in columns]).T
+
+
+def check_digits(name: str, values: np.ndarray, spread: Any) -> None:
+    """Refuses `values` that lie so far from zero that JAX's floats would blur their `spread`."""
+    if (np.abs(as_floats(name, values) - values) > 0.05 * spread).any():
+        raise ValueError(
+            f"{name} lies too far from zero for float32 to resolve its spread. Subtract a constant "
+            "from it and from the predictor, or turn on JAX's 64-bit mode."
+        )
 
 
 def plain(labels: Iterable[Any]) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from scipy import optimize, sparse, special
 
 from jaxbound.core import column_names
-from jaxbound.epistemic.columns import matrix, require_rows
+from jaxbound.epistemic.columns import check_digits, matrix, require_rows
 
 MOST_ENTRIES = 2 * 10**8
 
@@ -43,7 +43,8 @@ def fit(
         logits = points @ _logistic(rows, y, task, pooled, prior_rows)
         return dist.CategoricalLogits(logits, validate_args=False)
     coefficients, scales = _linear(rows, y, task, prior_rows)
-    return dist.Normal(coefficients @ points.T, scales[:, None], validate_args=False)
+    check_digits("y", means := coefficients @ points.T, np.median(scales))
+    return dist.Normal(means, scales[:, None], validate_args=False)
 
 
 def _whitened(x: np.ndarray, at: np.ndarray) -> list[np.ndarray]:
@@ -73,10 +74,13 @@ def _linear(
     if rest.std() <= 1e-12 * np.abs(y).max():
         raise ValueError("y is an exact linear function of x, so it has no normal model.")
     gram = (design.T @ rows).reshape(-1, size, size)
-    inverse = np.linalg.inv(gram + prior_rows * np.eye(size))
-    own = np.einsum("tij,tj->ti", inverse, (design.T @ rest).reshape(-1, size))
-    hat = inverse @ gram
-    freedom = np.bincount(task) - np.trace(2 * hat - hat @ hat, axis1=1, axis2=2)
+    spectrum, axes = np.linalg.eigh(gram)
+    # A group spans no more directions than it has rows. The others hold only rounding.
+    spanned = np.arange(size, 0, -1) <= (counts := np.bincount(task))[:, None]
+    gains = spanned / (spectrum + prior_rows)
+    along = np.einsum("tij,ti->tj", axes, (design.T @ rest).reshape(-1, size))
+    own = np.einsum("tij,tj->ti", axes, gains * along)
+    freedom = counts - spanned.sum(1) + ((prior_rows * gains) ** 2).sum(1)
     squares = np.bincount(task, (rest - design @ own.ravel()) ** 2)
     typical = squares.sum() / freedom.sum()
     return pooled + own, np.sqrt((squares + prior_rows * typical) / (freedom + prior_rows))

@@ -102,7 +102,8 @@ def _with_confidence(
     shared among the n choices of j, a new error is at most eⱼ above the limit of those distances.
     """
     weights = e.weights / e.weights.sum()
-    n = jax.lax.stop_gradient(1 / (weights**2).sum())
+    size = 1 / (weights**2).sum()
+    n = jax.lax.stop_gradient(size)
     draws, risk = (n - 1, risk / n) if e.seen else (n, risk)
     scores, extra, none = e.errors, jnp.zeros(()), jnp.zeros(())
     if e.seen:
@@ -121,7 +122,7 @@ def _with_confidence(
     if method == "quantile":
         value = margins.quantile(scores, weights, none, jnp.maximum(count, 0) / n)
     else:  # These leave strictly less than their level above the margin.
-        level = jnp.clip((jnp.maximum(count, 0) + 1) / n, max=1 - 1e-12)
+        level = jnp.clip((jnp.maximum(count, 0) + 1) / size, max=1 - 1e-12)
         value = extra + _among_these(e, level, method, False, dtype)
     return jnp.where(count >= 0, value, 1.0)
 

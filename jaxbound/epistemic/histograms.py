@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import gammaln, xlogy
 
 from jaxbound.core import whole_number
 from jaxbound.epistemic.columns import codes, numbers, require_rows
@@ -38,6 +39,20 @@ def tally(values: Any, groups: Any, bins: Any, categories: Any) -> Tally:
     cells = task * size + outcome
     counts = np.bincount(cells, minlength=len(labels) * size).reshape(-1, size)
     return Tally(labels, edges, categories, cells, counts)
+
+
+def too_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether more rows of two tables of counts agree than independent histograms would.
+
+    No law gives a histogram more often than its own shares do. If those chances add up to c, then
+    m or more rows agree with a probability of at most cᵐ/m!.
+    """
+    if a.shape != b.shape or not (matches := (a == b).all(1).sum()):
+        return False
+    a = a[a.sum(1) == b.sum(1)]
+    n = a.sum(1)
+    chances = np.exp(gammaln(n + 1) + (xlogy(a, a / n[:, None]) - gammaln(a + 1)).sum(1))
+    return bool(xlogy(matches, chances.sum()) - gammaln(matches + 1) < np.log(1e-3))
 
 
 def quantile_edges(values: Any, bins: int) -> np.ndarray:

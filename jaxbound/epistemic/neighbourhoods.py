@@ -221,7 +221,9 @@ def least_epsilon(
         model: "task" or "law".
         key: Scrambles the points on which tasks are matched. By default the scramble is fixed.
     """
-    shared_edges(require_tasks("source", source), require_tasks("target", target))
+    edges = shared_edges(require_tasks("source", source), require_tasks("target", target))
+    if edges is not None and not (source.discrete and target.discrete):
+        raise ValueError("If either side is histograms, both must be, on the same bins.")
     boxes = [box(source.barycenter), box(target.barycenter)]
     model = choose("model", model, _METHODS)
     return _least_epsilon(boxes, optional_key(key), model, working_dtype())

@@ -44,7 +44,8 @@ def noise_floor(
     """What histograms of these sizes would show if all tasks were the same, by simulation.
 
     A statistic near its floor says little about the tasks. The floor is zero for tasks that are
-    not histograms from `Tasks.from_data`. It works under `jit` and `vmap`, and has no gradient.
+    not histograms from `Tasks.from_data`. Rows with weights w count as (Σw)²/Σw² rows. It works
+    under `jit` and `vmap`, and has no gradient.
 
     Args:
         source: The source tasks.
@@ -56,8 +57,12 @@ def noise_floor(
     sides += [] if target is None else [require_tasks("target", target)]
     shared_edges(source, target)
     delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
-    counted = [None if side.counts is None else (side.counts, side.raw_weights) for side in sides]
-    return _simulate(counted, delta, optional_key(key), status)
+    return _simulate(list(map(_counted, sides)), delta, optional_key(key), status)
+
+
+def _counted(tasks: Tasks) -> Any:
+    counts = tasks.counts if tasks.effective_counts is None else tasks.effective_counts
+    return None if counts is None else (counts, tasks.raw_weights)
 
 
 @jax.jit
@@ -70,7 +75,7 @@ def _simulate(sides: list[Any], delta: jax.Array, key: Any, status: Any) -> Nois
 
 def _floor(sides: list[Any], delta: jax.Array, key: jax.Array) -> NoiseFloor:
     counted = [(counts, w / w.sum()) for counts, w in filter(None, sides)]
-    rows = [counts.sum(1).astype(float) for counts, _ in counted]
+    rows = [jnp.round(counts.sum(1).astype(float)) for counts, _ in counted]
     centres = [w @ (counts / n[:, None]) for (counts, w), n in zip(counted, rows, strict=True)]
     # D is simulated with both sides equal to their average, and the rest around the last side.
     cases: list[Any] = [(sum(centres) / len(centres), n) for n in rows]

@@ -1,5 +1,6 @@
 """Conjugate Bayesian linear regression, the learner of the paper's experiments."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -10,7 +11,16 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from jaxbound.core import FINITE, POSITIVE, Status, as_floats, check_row_order, is_concrete, poison
+from jaxbound.core import (
+    FINITE,
+    POSITIVE,
+    Status,
+    as_floats,
+    check_row_order,
+    column_names,
+    is_concrete,
+    poison,
+)
 from jaxbound.core.jaxlib_faults import unfused
 from jaxbound.core.staging import in_float64
 from jaxbound.epistemic import columns
@@ -41,6 +51,7 @@ class NormalInverseGamma(dist.Distribution):
         "rate": constraints.positive,
     }
     support = constraints.real_vector
+    pytree_aux_fields = ("_names",)
 
     def __init__(
         self,
@@ -54,6 +65,7 @@ class NormalInverseGamma(dist.Distribution):
         self.loc = as_floats("loc", loc, ndim=1)
         self.concentration = as_floats("concentration", concentration, ndim=0)
         self.rate = as_floats("rate", rate, ndim=0)
+        self._names: tuple[Any, ...] | None = None  # Of the columns that it has learnt from.
         size = len(self.loc)
         given = as_floats("covariance", covariance if scale_tril is None else scale_tril)
         given = given * np.eye(size) if given.ndim == 0 else given
@@ -79,23 +91,39 @@ class NormalInverseGamma(dist.Distribution):
     def update(self, x: Any, y: Any, *, learn_variance: bool = True) -> "NormalInverseGamma":
         """The posterior after rows `x`, n × d, with outcomes `y`. No intercept is added.
 
+        Later tables with the same column names are matched by name, here and in `predictive`.
+
         With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
         learner, for whom it describes how σ² varies between tasks.
         """
         check_row_order(x=x, y=y)
+        x, names = self._in_order(x), self._names or column_names(x)
         is_matrix = isinstance(x, np.ndarray | jax.Array) and x.ndim == 2
         x = as_floats("x", x if is_matrix or not is_concrete(x) else columns.matrix("x", x), ndim=2)
-        y = as_floats("y", columns.numbers("y", y) if is_concrete(y) else y, ndim=1)
+        if (
+            is_concrete(y)
+            and len(y := columns.numbers("y", y)) >= 10
+            and np.ptp(y) > 1e-12 * abs(y[0])
+        ):
+            columns.check_digits("y", y, y.std())
+        y = as_floats("y", y, ndim=1)
         if x.shape != (len(y), len(self.loc)):
             raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")
         status = FINITE.check("x", x, Status.INVALID_DATA)
         status |= FINITE.check("y", y, Status.INVALID_DATA)
         prior = self.loc, self.scale_tril, self.concentration, self.rate
-        return NormalInverseGamma(**_update(prior, x, y, float(learn_variance), status))
+        posterior = NormalInverseGamma(**_update(prior, x, y, float(learn_variance), status))
+        posterior._names = names
+        return posterior
+
+    def _in_order(self, x: Any) -> Any:
+        if self._names and set(column_names(x) or ()) == set(self._names):
+            return {n: x[n] for n in self._names} if isinstance(x, Mapping) else x[[*self._names]]
+        return x if column_names(x) else columns.by_label(x, self._names)
 
     def predictive(self, x: Any) -> dist.Distribution:
         """The Student-t distribution of y at `x`, whose last axis has d entries."""
-        x = as_floats("x", x)
+        x = as_floats("x", self._in_order(x))
         if x.shape[-1:] != self.loc.shape:
             raise ValueError(f"x must end in an axis of size {len(self.loc)}, not {x.shape}.")
         spread = 1 + (_matmul(x, self.scale_tril) ** 2).sum(-1)

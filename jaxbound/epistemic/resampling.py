@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import Distribution
 
 from jaxbound.core import (
     OPEN_UNIT,
     Result,
     Status,
+    is_concrete,
     merge,
     need_key,
     poison,
@@ -75,7 +77,8 @@ def bootstrap(
     range. That alone fails near zero, where a distance to a sampled barycenter is biased upward, so
     its lower end also allows for the whole distance that resampling moves the barycenters.
     The predictor and `best` stay fixed, and a population is not resampled. The intervals are
-    asymptotic in the number of tasks, and do not remove the noise floor of histograms.
+    asymptotic in the number of tasks: with ten or so they cover well under their level, and that
+    of the dispersion least. They do not remove the noise floor of histograms.
 
     Args:
         predictor: As in `decompose`.
@@ -92,7 +95,7 @@ def bootstrap(
     confidence, status = OPEN_UNIT.scalar("confidence", confidence, Status.INVALID_DELTA)
     question = ask(predictor, source, target, best, key, num_samples)
     sides = [side for side in (source, target) if side is not None]
-    if any(len(side) == 1 and not side.population for side in sides):
+    if any(_living(side) == 1 and not side.population for side in sides):
         raise ValueError(
             "One task cannot be resampled. If it is the only one, use population=True."
         )
@@ -100,6 +103,11 @@ def bootstrap(
     found = _resample(question, confidence, status, populations, replicates)
     raise_if_invalid(found.status, question.boxes)
     return found
+
+
+def _living(tasks: Tasks) -> int:
+    weights = tasks.raw_weights
+    return int(np.count_nonzero(np.asarray(weights))) if is_concrete(weights) else len(tasks)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

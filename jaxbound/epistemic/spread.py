@@ -97,7 +97,8 @@ def boundedness(tasks: Tasks) -> Boundedness:
 def beta(source: Tasks, target: Tasks) -> jax.Array:
     """β = (1 - b_target)/b_source, from first-order boundedness. It is infinite if b_source is 0.
 
-    If every target task is also a source task, none has more than β times its source weight.
+    If every target task is also a source task, and none is listed twice in the target, none has
+    more than β times its source weight.
     """
     source, target = require_tasks("source", source), require_tasks("target", target)
     return _beta(box(source.barycenter), box(target.barycenter))

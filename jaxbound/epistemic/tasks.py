@@ -16,6 +16,7 @@ from jaxbound.core import (
     as_floats,
     check_row_order,
     choose,
+    is_concrete,
     need_key,
     table,
     whole_number,
@@ -49,6 +50,7 @@ class Tasks:
 
     edges: Any = None
     counts: Any = None
+    effective_counts: Any = None  # If rows have weights: unweighted counts that are as noisy.
     covariates: Any = None
     categories: tuple[Any, ...] | None = None
 
@@ -176,7 +178,7 @@ class Tasks:
         """The components of a `Mixture` as tasks, such as the draws in a posterior predictive."""
         if not isinstance(mixture, Mixture) or mixture._weight_axes != 1:
             raise TypeError("Expected a jb.Mixture with one weight for each component.")
-        return cls.tree_unflatten((bool(population), None, None), (mixture, None, None, None))
+        return cls.tree_unflatten((bool(population), None, None), (mixture, *[None] * 4))
 
     @property
     def components(self) -> Any:
@@ -224,13 +226,15 @@ class Tasks:
         return table(f"{len(self)} tasks, {kind}", rows)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        arrays = self.barycenter, self.edges, self.counts, self.covariates
+        arrays = self.barycenter, self.edges, self.counts, self.effective_counts, self.covariates
         return arrays, (self.population, self.labels, self.categories)
 
     @classmethod
     def tree_unflatten(cls, settings: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Tasks":
         tasks = object.__new__(cls)
-        tasks.barycenter, tasks.edges, tasks.counts, tasks.covariates = arrays
+        tasks.barycenter, tasks.edges, tasks.counts, tasks.effective_counts, tasks.covariates = (
+            arrays
+        )
         tasks.population, tasks.labels, tasks.categories = settings
         return tasks
 
@@ -242,6 +246,18 @@ def require_tasks(name: str, value: Any) -> Tasks:
             f"{name} must be jb.Tasks, but got {type(value).__name__}. Wrap it: jb.Tasks(...)."
         )
     return value
+
+
+def share_tasks(a: Tasks, b: Tasks) -> bool:
+    """Whether a task is visibly in both. Labels alone do not show it: each set may count from 0."""
+    if a is b:
+        return True
+    if any(t.counts is None or t.labels is None or not is_concrete(t.counts) for t in (a, b)):
+        return False
+    places = {label: i for i, label in enumerate(b.labels or ())}
+    pairs = [(i, places[label]) for i, label in enumerate(a.labels or ()) if label in places]
+    first, second = np.reshape(pairs, (-1, 2)).astype(int).T
+    return histograms.too_alike(np.asarray(a.counts)[first], np.asarray(b.counts)[second])
 
 
 def _weights(kind: str, sizes: np.ndarray) -> np.ndarray | None:

@@ -200,7 +200,9 @@ def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
 
 def _array(column: Any) -> Any:
     array = column if isinstance(column, jax.Array) else np.asarray(column)
-    return as_floats("rows", array) if array.dtype.kind in "OUS" else array
+    kind, narrow = array.dtype.kind, jax.dtypes.canonicalize_dtype(array.dtype)
+    wraps = kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any()
+    return as_floats("rows", array) if wraps or kind in "OUS" else array
 
 
 @functools.partial(jax.jit, static_argnums=(9, 10, 11))

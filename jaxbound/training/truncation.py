@@ -25,7 +25,7 @@ from jaxbound.distributions.boxes import box
 from jaxbound.epistemic import Decomposition, Tasks, decompose
 from jaxbound.epistemic.binning import shared_edges
 from jaxbound.epistemic.decomposition import METHODS
-from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.epistemic.tasks import require_tasks, share_tasks
 from jaxbound.epistemic.terms import ask, measure, repeat
 from jaxbound.optimize.loop import descend, optax_stepper
 from jaxbound.training.fitting import Fit, fit
@@ -113,8 +113,9 @@ def select_truncation(
         )
     tuning, held_out = require_tasks("tuning", tuning), require_tasks("held_out", held_out)
     shared_edges(source.tasks, held_out)
-    if _overlap(tuning, held_out):
-        raise ValueError("tuning and held_out share tasks, so the final margin would not hold.")
+    for name, seen in [("tuning", tuning), ("source", source.tasks)][: 2 - held_out.population]:
+        if share_tasks(seen, held_out):
+            raise ValueError(f"{name} and held_out share tasks, so the margin would not hold.")
     fit_key, report_key = jax.random.split(need_key(key, "train"))
     delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
     settings = choose("method", method, METHODS), optimizer, whole_number("steps", steps)
@@ -132,19 +133,6 @@ def select_truncation(
     status |= found.status | terms.status
     margin = terms.margin(delta)
     return Truncation(tau, found.params, margin, terms, least, taus, margins, found, status)
-
-
-def _overlap(a: Tasks, b: Tasks) -> bool:
-    """Whether a task is visibly in both. Labels alone do not show it: each set may count from 0."""
-    if a is b:
-        return True
-    if a.counts is None or b.counts is None or not is_concrete(a.counts, b.counts):
-        return False
-    first, second = (
-        {(name, *row) for name, row in zip(t.labels or (), t.counts.tolist(), strict=False)}
-        for t in (a, b)
-    )
-    return any(sum(row[1:]) >= 20 for row in first & second)  # Small ones can agree by chance.
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8, 9))

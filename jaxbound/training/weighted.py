@@ -74,7 +74,8 @@ class WeightedSource:
             before = self.tasks.raw_weights
             return self.tasks.reweighted(_of_tasks(self.weights, tau, status, before))
         tasks = copy.copy(self.tasks)
-        tasks.barycenter = _of_rows(self.weights, tau, status, self.cells, tasks.barycenter)
+        weighted = _of_rows(self.weights, tau, status, self.cells, tasks.barycenter)
+        tasks.barycenter, tasks.effective_counts = weighted
         return tasks
 
 
@@ -84,12 +85,16 @@ def _of_tasks(weights: jax.Array, tau: jax.Array, status: Any, before: jax.Array
 
 
 @jax.jit
-def _of_rows(weights: Any, tau: Any, status: Any, cells: Any, before: Mixture) -> Mixture:
+def _of_rows(weights: Any, tau: Any, status: Any, cells: Any, before: Mixture) -> Any:
+    """The weighted histograms, and their shares of (Σw)²/Σw² rows each."""
     shape = before.components.probs.shape
     kept = poison(jnp.minimum(weights, tau), status)
     totals = jax.ops.segment_sum(kept, cells, shape[0] * shape[1]).reshape(shape)
     shares = totals / totals.sum(1, keepdims=True)
-    return Mixture(dist.Categorical(shares, validate_args=False), before.weights)
+    task = cells // shape[1]
+    rows = 1 / jax.ops.segment_sum((kept / totals.sum(1)[task]) ** 2, task, shape[0])
+    counts = jax.lax.stop_gradient(shares * jnp.round(rows)[:, None])
+    return Mixture(dist.Categorical(shares, validate_args=False), before.weights), counts
 
 
 def _read_weights(weights: Any, count: int, unit: str) -> Any:

@@ -367,3 +367,26 @@ def test_a_masked_point_that_overflows_does_not_spoil_the_gradient(tune):
         return jb.Mixture(D.Normal(jnp.zeros(2), scale)).log_prob(x)[:-1].sum()
 
     assert jax.jit(jax.grad(loss))(1.0) == approx((x[:-1] ** 2 - 1).sum(), rel=1e-5)
+
+
+def test_moments_that_a_component_lacks():
+    assert jb.Mixture(D.StudentT(np.array([1.5, 5])), [0, 1]).variance == approx(5 / 3)
+    assert jb.Mixture(D.Pareto(1.0, np.array([0.9, 5]))).variance == np.inf
+
+
+def test_draws_at_large_poisson_rates():
+    draw = jax.jit(lambda rate: jb.Mixture([D.Poisson(rate)]).sample(KEY, (20_000,)))
+    for rate in (900.0, 1100.0, 1e8):
+        cuts = stats.poisson(rate).ppf([0.01, 0.3, 0.5, 0.99])
+        below = (np.asarray(draw(rate))[:, None] <= cuts).mean(0)
+        np.testing.assert_allclose(below, stats.poisson(rate).cdf(cuts), atol=0.01)
+    assert (draw(4e9) == 2**31 - 1).all()
+
+
+def test_a_subclass_with_its_own_density_is_refused():
+    class Shifted(jb.Mixture):
+        def log_prob(self, value):
+            return super().log_prob(value - 1)
+
+    with pytest.raises(TypeError, match="overrides"):
+        jb.kl(Shifted([D.Normal()]), D.Normal())

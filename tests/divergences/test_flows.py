@@ -109,3 +109,34 @@ def test_the_gradient_in_the_weights_of_a_flow():
     shift = np.float32([0.5, -1.0, 0.0])
     for slope in (jax.grad(kl), jax.jit(jax.grad(kl))):
         assert slope(shift) == approx(shift, abs=0.02)
+
+
+def test_kl_to_a_dirichlet_that_is_made_unconstrained():
+    """A bijection changes no divergence, and numpyro's densities are accurate in the bulk."""
+    prior, stick, guide = (
+        D.Dirichlet(np.float32([2, 3, 4, 1])),
+        T.StickBreakingTransform(),
+        normal(0, 0.5),
+    )
+    halved = T.ComposeTransform([T.AffineTransform(0.0, 2.0), stick]).inv
+    ordered = D.TransformedDistribution(guide, T.OrderedTransform())
+    for p, transform in [
+        (guide, stick.inv),
+        (guide, halved),
+        (ordered, T.SimplexToOrderedTransform(1.0)),
+    ]:
+        q = D.TransformedDistribution(prior, transform, validate_args=False)
+        with jax.enable_x64(True):
+            x = p.sample(KEY, (100_000,))
+            terms = np.asarray(p.log_prob(x) - q.log_prob(x))
+        estimate = jb.kl(p, q, key=KEY)
+        assert estimate.status == 0
+        assert abs(estimate.value - terms.mean()) < 4 * np.hypot(stats.sem(terms), estimate.stderr)
+
+
+def test_sampling_at_vast_counts():
+    rates = np.float32([1e8, 1e8]), np.float32([1e8, 1e8 + 10_000])
+    found = jb.tv(*(D.Poisson(rate).to_event(1) for rate in rates), key=KEY)
+    assert abs(found.value - (2 * stats.norm.cdf(0.5) - 1)) < 4 * found.stderr
+    found = jb.entropy(D.Multinomial(10**8, np.float32([0.1, 0.2, 0.7])), key=KEY)
+    assert abs(found.value - np.log(2 * np.pi * np.e * 1e8 * 0.014**0.5)) < 4 * found.stderr

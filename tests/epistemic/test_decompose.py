@@ -147,3 +147,17 @@ def test_very_different_widths_far_apart(predictor):
     np.testing.assert_allclose(d.errors, expected, atol=1e-4)
     np.testing.assert_allclose(d.deviations, 1 - WEIGHTS, atol=1e-3)
     assert d.status == 0
+
+
+def test_a_margin_with_confidence_has_its_gradient_in_the_weights():
+    rng = np.random.default_rng(0)
+    probs, weights = rng.dirichlet(np.ones(4), 40), rng.uniform(0.5, 2, 40)
+
+    @jax.jit
+    def margin(t):
+        source = jb.Tasks(dist.Categorical(probs))
+        d = jb.decompose(source.barycenter, source, source.reweighted(1 + t * (weights - 1)))
+        return d.margin(0.3, "markov", confidence=0.8)
+
+    difference = float(margin(1.01) - margin(0.99)) / 0.02
+    assert jax.grad(margin)(1.0) == pytest.approx(difference, rel=0.01)

@@ -132,3 +132,37 @@ def test_new_levels_and_labels_do_not_compile():
     for delta in (0.05, 0.1, 0.2):
         jb.decompose(P, finite.tasks(PROBS), finite.tasks(PROBS, labels="xyz")).margin(delta)
     assert not [name for name in events if "compile" in name]
+
+
+def test_an_outcome_that_float32_would_blur_is_refused():
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    with pytest.raises(ValueError, match="too far from zero"):
+        jb.Tasks.from_rows(x, y + 1e8, np.arange(40) % 4, at=[0.0, 1.0])
+    with pytest.raises(ValueError, match="too far from zero"):
+        jb.NormalInverseGamma([0.0]).update(x, y + 1e8)
+
+
+def test_groups_of_one_row_keep_their_scale_under_a_faint_prior():
+    x, y = np.random.default_rng(0).normal(size=(2, 400))
+    scales = [
+        jb.Tasks.from_rows(x, y, np.arange(400), at=[0.0], prior_rows=rows).components.scale.mean()
+        for rows in (1e-3, 1e-8)
+    ]
+    np.testing.assert_allclose(scales, 1, rtol=0.1)
+
+
+def test_the_regression_matches_columns_by_name():
+    x = pd.DataFrame({"a": [1.0, 0, 2], "b": [0.0, 1, 5]})
+    posterior = jb.NormalInverseGamma([0.0, 0.0]).update(x, [1.0, -2, 0])
+    expected = x.to_numpy() @ np.asarray(posterior.loc)
+    np.testing.assert_allclose(posterior.predictive(x[["b", "a"]]).loc, expected, rtol=1e-5)
+    assert posterior.predictive(x.loc[2, ["b", "a"]]).loc == pytest.approx(expected[2], rel=1e-5)
+
+
+def test_tasks_of_no_weight_do_not_count():
+    lone = jb.Tasks(finite.categorical(PROBS), [1, 0, 0])
+    with pytest.raises(ValueError, match="One task"):
+        jb.bootstrap(P, lone, key=jax.random.key(0))
+    locs = np.append([0, 1], np.linspace(-3000, 3000, 1000))
+    found = jb.variability(jb.Tasks(dist.Normal(locs), np.arange(1002) < 2))
+    assert found.lower == pytest.approx(0.382925**2 / 4, rel=2e-3)

@@ -1,5 +1,7 @@
 """Truncation thresholds, chosen on the epistemic margin or trained with a predictor."""
 
+import copy
+
 import jax
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ from benchmarks import training_cases as cases
 from benchmarks.training_cases import KEY, START
 from examples import joint_threshold as joint
 from examples.schools import normal
+from jaxbound.epistemic.tasks import share_tasks
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -92,3 +95,39 @@ def test_training_never_sees_the_held_out_rows():
     flipped = joint.train((x, y), weights, KEY)[0]
     assert (flipped.params == found.params).all() and flipped.tau == found.tau
     assert flipped.risk.lower > found.risk.estimate
+
+
+def test_shared_tasks_are_told_from_histograms_that_agree_by_chance():
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(50), 30)
+
+    def tasks(values):
+        return jb.Tasks.from_data(values, groups, categories=range(values.max() + 1))
+
+    coins = [tasks(rng.binomial(1, 0.6, 1500)) for _ in range(21)]
+    assert not any(share_tasks(coins[0], other) for other in coins[1:])
+    assert share_tasks(coins[0], copy.copy(coins[0]))
+    dice, others = rng.integers(12, size=(2, 1500))
+    assert share_tasks(tasks(dice), tasks(np.where(groups == 7, dice, others)))
+    source = jb.WeightedSource.of_tasks(coins[0], np.ones(50))
+    with pytest.raises(ValueError, match="source and held_out share tasks"):
+        jb.select_truncation(normal, START, source, coins[1], coins[0], key=KEY)
+
+
+def test_the_noise_floor_counts_weighted_rows_as_fewer():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=20_000), np.arange(20_000) % 200, np.exp(rng.normal(size=20_000))
+    tasks = jb.WeightedSource.of_rows(*rows, bins=np.linspace(-1.5, 1.5, 7)).at(np.inf)
+    found = float(jb.decompose(tasks.barycenter, tasks).dispersion)
+    assert jb.noise_floor(tasks).dispersion == pytest.approx(found, rel=0.15)
+
+
+def test_integer_columns_that_do_not_fit_int32_are_floats():
+    times = 1_700_000_000_000 + 10**8 * np.arange(200)
+
+    def fitted(column):
+        def loss(slope, t):
+            return jax.nn.sigmoid(slope * (t / 1e10 - 171) - 1) ** 2
+
+        return jb.fit_risk(loss, 1.0, column, np.ones(200), ratio_error=0, key=KEY).params
+
+    assert fitted(times) == fitted(times.astype(float))
