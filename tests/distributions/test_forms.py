@@ -124,5 +124,5 @@ def test_an_infinite_point_on_a_line_has_no_density(event, x64):
 
     with jax.enable_x64(x64):
         slopes, far = jax.grad(total, has_aux=True)(jnp.array([0.0, 2.0]))
-    assert far == -np.inf
+    assert float(far) == -np.inf
     np.testing.assert_allclose(slopes, [0.5, -0.5], rtol=1e-5)
