@@ -93,14 +93,13 @@ def with_form(
 
         return use(Form((stack, offsets), None, general, 2 * size * dims))
     shape = dataclasses.replace(shape, peak=shape.peak + offsets)
-    finish = _nothing_at_infinity
 
     def by_differences(terms: Callable[..., jax.Array], shape: _Shape) -> Any:
         shape = cast(shape, dtype)
         fixed = dataclasses.replace(shape, peak=jax.lax.stop_gradient(shape.peak))
         levels = graft(jnp.zeros_like(shape.peak), shape.peak)
         by_point = _by_point if dims == 1 else None
-        return use(Form(fixed, levels, terms, size * dims, by_point=by_point, finish=finish))
+        return use(Form(fixed, levels, terms, size * dims, by_point, finish=_nothing_at_infinity))
 
     # On a line, differences give the terms fastest, but a product gives normals' gradient fastest.
     normal = shape.power is None and not shape.fall
@@ -111,7 +110,7 @@ def with_form(
     centre, unit, reach = _centre(jax.lax.stop_gradient(shape))
 
     def by_product(inner: str, shape: _Shape) -> Any:
-        params: Any = (centre, unit, *_expand(shape, centre, unit))
+        params = (centre, unit, *_expand(shape, centre, unit))
         factorise = functools.partial(_factorise, inner, shape.whiten.ndim == 3)
 
         def terms(params: Any, points: Any) -> jax.Array:
@@ -122,10 +121,10 @@ def with_form(
             return _by_point(params[-1], points)
 
         linear = factorise if shape.power is None else None
-        cost = size + len(params[2])
+        form = Form(params, None, terms, size + len(params[2]), None, linear, _nothing_at_infinity)
         if dims == 1:
-            params = (*params, cast(shape, dtype))
-        return use(Form(params, None, terms, cost, direct if dims == 1 else None, linear, finish))
+            form = dataclasses.replace(form, params=(*params, cast(shape, dtype)), by_point=direct)
+        return use(form)
 
     wide = dtype == "float64" or (tuning().wide_products and dims > 1)
     inners = ["float64"] if wide else []

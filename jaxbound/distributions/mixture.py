@@ -146,7 +146,7 @@ class Mixture(Distribution):
         if self.mapped_axes:
             return _moment("variance", box(self))
         own, means = self._rows("variance"), self._rows("mean")
-        return self._average(own + jnp.where(own == jnp.inf, 0, means - self.mean) ** 2)
+        return self._average(own + jnp.where(jnp.isfinite(own), means - self.mean, 0) ** 2)
 
     def cdf(self, value: Any) -> jax.Array:
         """The distribution function of a scalar mixture whose components have one."""

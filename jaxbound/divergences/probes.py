@@ -5,7 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.transforms import AffineTransform, LowerCholeskyAffine
 
+from jaxbound.distributions.boxes import unbox
 from jaxbound.distributions.law import ATOM, CONTINUOUS, VANISHING, VAST, Law, kind_argument
 from jaxbound.distributions.wrappers import images_in
 
@@ -42,11 +44,19 @@ def probe(p: Law, q: Law, x: jax.Array, kinds: jax.Array) -> tuple[jax.Array, ja
     integrand = mass + jnp.log(log_ratio)
     first, second = jnp.diff(integrand, axis=0)
     persists = (second > -_LEVEL) & (second - first > -_LEVEL) & (log_ratio[-1] > 1e4)
-    # Where log q overflows, the integrand is at least what we see, unless it was only a transform's
-    # inverse that did. Then we can only doubt a tail of p that falls no faster than a power.
-    known = unseen & (b[3:] > VANISHING / 2) if images_in(q) else unseen
+    # Where log q overflows, the integrand is at least what we see, unless it may be only a curved
+    # transform's inverse that did. Then we doubt a tail of p that falls no faster than a power.
+    known = unseen & (b[3:] > VANISHING / 2) if _is_curved(q) else unseen
     unseen = known | (unseen & (jnp.diff(mass, 2, axis=0) > -_LEVEL))
     diverges = (persists & known[-1]) | (known & (integrand > math.log(VAST))).any(0)
     diverges &= mass[-1] < mass[0]
     squares = jnp.where(unseen, mass + 2 * jnp.log(log_ratio), -jnp.inf)
     return outside.any() | diverges.any(), jnp.exp(squares.max())
+
+
+def _is_curved(law: Law) -> bool:
+    return any(
+        not isinstance(unbox(image.bijection), AffineTransform | LowerCholeskyAffine)
+        or _is_curved(image.base)
+        for image in images_in(law)
+    )

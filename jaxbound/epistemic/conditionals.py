@@ -43,8 +43,8 @@ def fit(
         logits = points @ _logistic(rows, y, task, pooled, prior_rows)
         return dist.CategoricalLogits(logits, validate_args=False)
     coefficients, scales = _linear(rows, y, task, prior_rows)
-    check_digits("y", means := coefficients @ points.T, np.median(scales))
-    return dist.Normal(means, scales[:, None], validate_args=False)
+    check_digits("y", coefficients[:, 0], np.median(scales))  # Each task's mean at the mean row.
+    return dist.Normal(coefficients @ points.T, scales[:, None], validate_args=False)
 
 
 def _whitened(x: np.ndarray, at: np.ndarray) -> list[np.ndarray]:

@@ -44,15 +44,18 @@ def tally(values: Any, groups: Any, bins: Any, categories: Any) -> Tally:
 def too_alike(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether more rows of two tables of counts agree than independent histograms would.
 
-    No law gives a histogram more often than its own shares do. If those chances add up to c, then
-    m or more rows agree with a probability of at most cᵐ/m!.
+    No law gives a histogram more often than its own shares do. If those chances add up to c over
+    some rows, m or more of them agree with a probability of at most cᵐ/m!. We ask that of each row
+    alone and of all together, and err under once in 500 times.
     """
-    if a.shape != b.shape or not (matches := (a == b).all(1).sum()):
+    if a.shape != b.shape:
         return False
-    a = a[a.sum(1) == b.sum(1)]
-    n = a.sum(1)
+    comparable = a.sum(1) == b.sum(1)
+    a, same = a[comparable], (a == b).all(1)[comparable]
+    n, m = a.sum(1), same.sum()
     chances = np.exp(gammaln(n + 1) + (xlogy(a, a / n[:, None]) - gammaln(a + 1)).sum(1))
-    return bool(xlogy(matches, chances.sum()) - gammaln(matches + 1) < np.log(1e-3))
+    together = xlogy(m, chances.sum()) - gammaln(m + 1) < np.log(1e-3)
+    return bool(together or (same & (chances * len(a) < 1e-3)).any())
 
 
 def quantile_edges(values: Any, bins: int) -> np.ndarray:

@@ -51,7 +51,8 @@ class NormalInverseGamma(dist.Distribution):
         "rate": constraints.positive,
     }
     support = constraints.real_vector
-    pytree_aux_fields = ("_names",)
+    # Of the columns that it has learnt from. They are no part of the pytree, which must not change.
+    _names: tuple[Any, ...] | None = None
 
     def __init__(
         self,
@@ -65,7 +66,6 @@ class NormalInverseGamma(dist.Distribution):
         self.loc = as_floats("loc", loc, ndim=1)
         self.concentration = as_floats("concentration", concentration, ndim=0)
         self.rate = as_floats("rate", rate, ndim=0)
-        self._names: tuple[Any, ...] | None = None  # Of the columns that it has learnt from.
         size = len(self.loc)
         given = as_floats("covariance", covariance if scale_tril is None else scale_tril)
         given = given * np.eye(size) if given.ndim == 0 else given
@@ -91,7 +91,8 @@ class NormalInverseGamma(dist.Distribution):
     def update(self, x: Any, y: Any, *, learn_variance: bool = True) -> "NormalInverseGamma":
         """The posterior after rows `x`, n × d, with outcomes `y`. No intercept is added.
 
-        Later tables with the same column names are matched by name, here and in `predictive`.
+        Later tables with the same column names are matched by name, here and in `predictive`. The
+        names are forgotten on the way into or out of `jit`, and columns are then read in order.
 
         With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
         learner, for whom it describes how σ² varies between tasks.
@@ -100,19 +101,17 @@ class NormalInverseGamma(dist.Distribution):
         x, names = self._in_order(x), self._names or column_names(x)
         is_matrix = isinstance(x, np.ndarray | jax.Array) and x.ndim == 2
         x = as_floats("x", x if is_matrix or not is_concrete(x) else columns.matrix("x", x), ndim=2)
-        if (
-            is_concrete(y)
-            and len(y := columns.numbers("y", y)) >= 10
-            and np.ptp(y) > 1e-12 * abs(y[0])
-        ):
-            columns.check_digits("y", y, y.std())
-        y = as_floats("y", y, ndim=1)
+        given = columns.numbers("y", y) if is_concrete(y) else y
+        y = as_floats("y", given, ndim=1)
         if x.shape != (len(y), len(self.loc)):
             raise ValueError(f"x must have shape {(len(y), len(self.loc))}, but has {x.shape}.")
         status = FINITE.check("x", x, Status.INVALID_DATA)
         status |= FINITE.check("y", y, Status.INVALID_DATA)
         prior = self.loc, self.scale_tril, self.concentration, self.rate
         posterior = NormalInverseGamma(**_update(prior, x, y, float(learn_variance), status))
+        if is_concrete(posterior.rate, posterior.concentration) and learn_variance:
+            variance = float(posterior.rate) / float(posterior.concentration)
+            columns.check_digits("y", given, variance**0.5)
         posterior._names = names
         return posterior
 
@@ -123,7 +122,8 @@ class NormalInverseGamma(dist.Distribution):
 
     def predictive(self, x: Any) -> dist.Distribution:
         """The Student-t distribution of y at `x`, whose last axis has d entries."""
-        x = as_floats("x", self._in_order(x))
+        x = self._in_order(x)
+        x = as_floats("x", columns.matrix("x", x) if isinstance(x, Mapping) else x)
         if x.shape[-1:] != self.loc.shape:
             raise ValueError(f"x must end in an axis of size {len(self.loc)}, not {x.shape}.")
         spread = 1 + (_matmul(x, self.scale_tril) ** 2).sum(-1)

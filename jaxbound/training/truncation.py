@@ -99,7 +99,8 @@ def select_truncation(
         params: As in `fit`.
         source: The source tasks with their weights.
         tuning: Target tasks on which to choose τ.
-        held_out: Other target tasks, for the final margin only.
+        held_out: Other target tasks, for the final margin only. They must not be among the others.
+            That is refused where it shows: as one object, or histograms too alike for chance.
         key: A random key.
         delta: The probability that a new task's error exceeds the margin.
         method: The margin on the tuning tasks, as in `margin_loss`.

@@ -65,7 +65,9 @@ class WeightedSource:
             if not (weighted := totals.any(1)).all():
                 label = rows.labels[weighted.argmin()]
                 raise ValueError(f"weights are zero on every row of task {label!r}.")
-        return cls(Tasks._from_tally(rows, "equal", False), weights, rows.cells)
+        tasks = Tasks._from_tally(rows, "equal", False)
+        tasks.effective_counts = as_floats("counts", rows.counts)  # `at` keeps the pytree's form.
+        return cls(tasks, weights, rows.cells)
 
     def at(self, tau: Any) -> Tasks:
         """The tasks at this threshold, differentiable in it. Infinity truncates nothing."""

@@ -53,6 +53,10 @@ def test_a_sparse_dirichlet_against_a_logistic_normal():
             D.Gamma(2 * ONES, 2.0).to_event(1),
         ),
         lambda: (
+            D.LogNormal(ZEROS, 0.5).to_event(1),
+            D.TransformedDistribution(D.Gompertz(ONES).to_event(1), T.AffineTransform(0.0, 2.0)),
+        ),
+        lambda: (
             normal(0, 0.15),
             D.TransformedDistribution(
                 D.Uniform(-ONES, 1.0).to_event(1), T.LowerCholeskyAffine(ZEROS, TRIL)

@@ -139,7 +139,7 @@ def test_an_outcome_that_float32_would_blur_is_refused():
     with pytest.raises(ValueError, match="too far from zero"):
         jb.Tasks.from_rows(x, y + 1e8, np.arange(40) % 4, at=[0.0, 1.0])
     with pytest.raises(ValueError, match="too far from zero"):
-        jb.NormalInverseGamma([0.0]).update(x, y + 1e8)
+        jb.NormalInverseGamma([1e8]).update(np.ones(40), y + 1e8)
 
 
 def test_groups_of_one_row_keep_their_scale_under_a_faint_prior():
@@ -154,6 +154,7 @@ def test_groups_of_one_row_keep_their_scale_under_a_faint_prior():
 def test_the_regression_matches_columns_by_name():
     x = pd.DataFrame({"a": [1.0, 0, 2], "b": [0.0, 1, 5]})
     posterior = jb.NormalInverseGamma([0.0, 0.0]).update(x, [1.0, -2, 0])
+    assert jax.tree.structure(posterior) == jax.tree.structure(jb.NormalInverseGamma([0.0, 0.0]))
     expected = x.to_numpy() @ np.asarray(posterior.loc)
     np.testing.assert_allclose(posterior.predictive(x[["b", "a"]]).loc, expected, rtol=1e-5)
     assert posterior.predictive(x.loc[2, ["b", "a"]]).loc == pytest.approx(expected[2], rel=1e-5)
