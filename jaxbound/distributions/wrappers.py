@@ -129,9 +129,8 @@ class Image(Law):
         if not self.elementwise:
             (base_kind,) = self.base.traits.kinds
             value = self._of_kind(kind, self.base.log_density(source, base_kind) - log_slope.sum(1))
-            overflowed = supports.contains(unbox(self.bijection).codomain, x) & all_of_row(
-                jnp.isfinite(x)
-            )
+            codomain = unbox(self.bijection).codomain
+            overflowed = supports.contains(codomain, x) & all_of_row(jnp.isfinite(x))
             floor = self._of_kind(kind, jnp.where(overflowed, VANISHING, -jnp.inf))
             return jnp.where(inside, value, floor)
         kinds = jnp.broadcast_to(kind, x.shape)

@@ -114,9 +114,10 @@ def select_truncation(
         )
     tuning, held_out = require_tasks("tuning", tuning), require_tasks("held_out", held_out)
     shared_edges(source.tasks, held_out)
-    for name, seen in [("tuning", tuning), ("source", source.tasks)][: 2 - held_out.population]:
-        if share_tasks(seen, held_out):
-            raise ValueError(f"{name} and held_out share tasks, so the margin would not hold.")
+    if share_tasks(tuning, held_out):
+        raise ValueError("tuning and held_out share tasks, so the margin would not hold.")
+    if not held_out.population and share_tasks(source.tasks, held_out):
+        raise ValueError("source and held_out share tasks, so the margin would not hold.")
     fit_key, report_key = jax.random.split(need_key(key, "train"))
     delta, status = OPEN_UNIT.scalar("delta", delta, Status.INVALID_DELTA)
     settings = choose("method", method, METHODS), optimizer, whole_number("steps", steps)
