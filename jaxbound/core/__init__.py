@@ -16,6 +16,7 @@ from jaxbound.core.checks import (
     optional_key,
     poison,
     whole_number,
+    wraps_round,
 )
 from jaxbound.core.extras import import_extra
 from jaxbound.core.results import Result, result, static, table
@@ -45,4 +46,5 @@ __all__ = [
     "static",
     "table",
     "whole_number",
+    "wraps_round",
 ]

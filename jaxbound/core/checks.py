@@ -113,6 +113,14 @@ def as_floats(name: str, value: Any, *, ndim: int | None = None) -> Any:
     return array
 
 
+def wraps_round(array: Any) -> bool:
+    """Whether an array holds integers that JAX's own type for them would change."""
+    if array.dtype.kind not in "iu":
+        return False
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    return narrow != array.dtype and not np.array_equal(array.astype(narrow), array)
+
+
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """The names of the columns of a data frame or a dict, and None for anything else."""
     if isinstance(table, Mapping):

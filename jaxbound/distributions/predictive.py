@@ -105,17 +105,22 @@ def _names(message: Any) -> set[str]:
     return {message["name"], *(plate.name for plate in message.get("cond_indep_stack", ()))}
 
 
-def _check_sites(trace: Any, site: str, fresh: set[str], known: set[str]) -> None:
-    """No site that `site` may depend on can fall back on its prior unless it was asked to."""
-    samples = [name for name, message in trace.items() if message["type"] == "sample"]
-    if site not in samples:
-        raise ValueError(f"site must be one of the model's sample sites, {samples}; got {site!r}.")
-    latent = [
+def _latent_before(trace: Any, site: str) -> list[Any]:
+    """The parameters and the unobserved samples that `site` may depend on."""
+    return [
         message
         for message in list(trace.values())[: list(trace).index(site)]
         if message["type"] == "param"
         or (message["type"] == "sample" and not message["is_observed"])
     ]
+
+
+def _check_sites(trace: Any, site: str, fresh: set[str], known: set[str]) -> None:
+    """No site that `site` may depend on can fall back on its prior unless it was asked to."""
+    samples = [name for name, message in trace.items() if message["type"] == "sample"]
+    if site not in samples:
+        raise ValueError(f"site must be one of the model's sample sites, {samples}; got {site!r}.")
+    latent = _latent_before(trace, site)
     names = {name for message in latent if message["type"] == "sample" for name in _names(message)}
     if strays := fresh - names:
         raise ValueError(
@@ -142,8 +147,7 @@ def _check_dependants(run: Callable[..., Any], draws: Any, site: str, fresh: set
     def kept_parameters(key: jax.Array) -> Any:
         with handlers.substitute(substitute_fn=first_rows):  # A subsample must not change.
             trace = run(draw, key)
-        before = list(trace.values())[: list(trace).index(site)]
-        latent = [m for m in before if m["type"] == "sample" and not m["is_observed"]]
+        latent = [m for m in _latent_before(trace, site) if m["type"] == "sample"]
         return {m["name"]: jax.tree.leaves(box(m["fn"])) for m in latent if not fresh & _names(m)}
 
     found = jax.vmap(kept_parameters)(jax.random.split(jax.random.key(0), 16))

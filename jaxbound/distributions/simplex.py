@@ -18,8 +18,12 @@ class _StickBreaking(StickBreakingTransform):
         return jnp.exp(rest + jnp.concatenate([jax.nn.log_sigmoid(odds), zero], -1))
 
     def _inverse(self, y: Any) -> Any:
-        rest = jax.lax.cumsum(y[..., 1:], y.ndim - 1, reverse=True)
-        return jnp.log(y[..., :-1]) - jnp.log(rest) + _offsets(rest.shape[-1])
+        return jnp.log(y[..., :-1]) - _log_rest(y) + _offsets(y.shape[-1] - 1)
+
+
+def _log_rest(x: Any) -> jax.Array:
+    """The log of the sum of the coordinates after each but the last."""
+    return jnp.log(jax.lax.cumsum(x[..., 1:], x.ndim - 1, reverse=True))
 
 
 def _offsets(size: int) -> np.ndarray:
@@ -31,8 +35,7 @@ class _ToOrdered(SimplexToOrderedTransform):
     """numpyro subtracts sigmoids that are both near one."""
 
     def __call__(self, x: Any) -> Any:
-        rest = jax.lax.cumsum(x[..., 1:], x.ndim - 1, reverse=True)
-        odds = jnp.log(jnp.cumsum(x[..., :-1], -1)) - jnp.log(rest)
+        odds = jnp.log(jnp.cumsum(x[..., :-1], -1)) - _log_rest(x)
         return odds + jnp.expand_dims(self.anchor_point, -1)
 
     def _inverse(self, y: Any) -> Any:

@@ -131,9 +131,8 @@ def options_for(method: str, num_samples: int | None) -> Options:
 
 def raise_if_invalid(status: Any, boxes: dict[str, Any]) -> None:
     """Turns a concrete `INVALID_PARAMETERS` into an error that names the argument."""
-    if is_concrete(status) and np.count_nonzero(
-        np.asarray(status) & Status.INVALID_PARAMETERS.value
-    ):
+    invalid = Status.INVALID_PARAMETERS.value
+    if is_concrete(status) and np.count_nonzero(np.asarray(status) & invalid):
         for name, boxed in boxes.items():
             if not np.all(is_valid(boxed)):
                 raise ValueError(f"{name} has a parameter or weight that is NaN or out of range.")

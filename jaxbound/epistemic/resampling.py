@@ -95,7 +95,7 @@ def bootstrap(
     confidence, status = OPEN_UNIT.scalar("confidence", confidence, Status.INVALID_DELTA)
     question = ask(predictor, source, target, best, key, num_samples)
     sides = [side for side in (source, target) if side is not None]
-    if any(_living(side) == 1 and not side.population for side in sides):
+    if any(not side.population and _living(side) == 1 for side in sides):
         raise ValueError(
             "One task cannot be resampled. If it is the only one, use population=True."
         )

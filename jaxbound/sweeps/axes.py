@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbound.core import wraps_round
 from jaxbound.sweeps.jaxprs import is_key
 
 MOST_CELLS = 2**31 - 1
@@ -165,7 +166,6 @@ def _traceable(array: np.ndarray) -> np.ndarray | None:
     """`array` in JAX's default type, unless it is not numbers or its integers would not fit."""
     if array.dtype.kind == "f":
         return array.astype(jax.dtypes.canonicalize_dtype(float))
-    if array.dtype.kind == "i":
-        narrow = array.astype(jax.dtypes.canonicalize_dtype(int))
-        return narrow if np.array_equal(narrow, array) else None
+    if array.dtype.kind == "i" and not wraps_round(array):
+        return array.astype(jax.dtypes.canonicalize_dtype(int))
     return None

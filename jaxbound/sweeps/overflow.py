@@ -34,9 +34,8 @@ _ARITHMETIC = {
     *("add", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "reduce_prod"),
     *("reduce_sum", "square", "sub"),
 }
-_MOST_ENTRIES = (
-    16  # A longer constant is data, whose range says too little about what is made of it.
-)
+# A longer constant is data, whose range says too little about what is made of it.
+_MOST_ENTRIES = 16
 
 
 class _Span(NamedTuple):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from jaxbound.core import wraps_round
 from jaxbound.sweeps.axes import Axis, label_of
 from jaxbound.sweeps.jaxprs import constants_digest, is_key
 from jaxbound.sweeps.keys import GENERATOR
@@ -181,12 +182,9 @@ def _is_list_of_numbers(tree: Any) -> bool:
 
 def _as_array(name: str, leaf: Any) -> jax.Array:
     for part in jax.tree.leaves(leaf):
-        if isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "iu":
+        if isinstance(part, np.ndarray | np.generic) and wraps_round(part):
             narrow = jax.dtypes.canonicalize_dtype(part.dtype)
-            if not np.array_equal(part.astype(narrow), part):
-                raise OverflowError(
-                    f"Output {name!r} does not fit in {narrow}. Multiply it by 1.0."
-                )
+            raise OverflowError(f"Output {name!r} does not fit in {narrow}. Multiply it by 1.0.")
     try:
         array = jnp.asarray(leaf)
     except (TypeError, ValueError) as error:

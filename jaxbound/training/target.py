@@ -24,6 +24,7 @@ from jaxbound.core import (
     result,
     table,
     whole_number,
+    wraps_round,
 )
 from jaxbound.optimize.loop import Descent, descend, optax_stepper
 from jaxbound.optimize.quasi_newton import quasi_newton
@@ -200,9 +201,7 @@ def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
 
 def _array(column: Any) -> Any:
     array = column if isinstance(column, jax.Array) else np.asarray(column)
-    kind, narrow = array.dtype.kind, jax.dtypes.canonicalize_dtype(array.dtype)
-    wraps = kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any()
-    return as_floats("rows", array) if wraps or kind in "OUS" else array
+    return as_floats("rows", array) if array.dtype.kind in "OUS" or wraps_round(array) else array
 
 
 @functools.partial(jax.jit, static_argnums=(9, 10, 11))
