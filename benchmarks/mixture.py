@@ -105,7 +105,7 @@ def main():
         *("d", "points", "spread", "jaxbound", "numpyro", "torch.compile", "ratio"),
         "times the limit",
     )
-    for factor in (1, 64) if on_gpu() else (1,):  # The first sizes do not fill a GPU.
+    for factor in (1, 16) if on_gpu() else (1,):  # The first sizes do not fill a GPU.
         for (dims, count), spread in itertools.product(SIZES, (1, 1_000)):
             compare(dims, factor * count, spread, exponential)
 
