@@ -13,7 +13,7 @@ from jax.scipy.special import ndtr
 from numpy.polynomial import chebyshev
 from scipy.special import ndtri
 
-from jaxbound.distributions import supports
+from jaxbound.distributions import counts, supports
 
 # Families whose own `icdf` is a closed form.
 _WITH_QUANTILES = [
@@ -34,6 +34,7 @@ _WITH_QUANTILES = [
     "SoftLaplace",
     "Uniform",
 ]
+_GAMMA_POISSON = ("GammaPoisson", "NegativeBinomialLogits")
 
 Recipe = tuple[int, Callable[[Any, jax.Array, jax.Array], Any]]
 
@@ -120,13 +121,16 @@ _STRETCH = chebyshev.Chebyshev.interpolate(_stretch, 15, np.sqrt([2, 2 + _FARTHE
 
 
 def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
-    """Draws by the family's own sampler, unless that is biased or needs a count to be concrete."""
-    name = builtin_name(d)
+    """Draws by the family's own sampler, unless that is biased, slow or needs a concrete count."""
+    name, size = builtin_name(d), (*shape, *d.batch_shape)
     if name == "Poisson":
-        return _poisson(key, jnp.full((*shape, *d.batch_shape), d.rate, float))
-    if name in ("GammaPoisson", "NegativeBinomialLogits"):
-        gamma = jax.random.gamma(key, 1.0 * d.concentration, (*shape, *d.batch_shape))
-        return _poisson(jax.random.fold_in(key, 1), gamma / d.rate)
+        return counts.poisson(key, jnp.full(size, d.rate, float))
+    if name in _GAMMA_POISSON:
+        return counts.gamma_poisson(key, d.concentration, jnp.full(size, d.rate, float))
+    if name == "BetaNegativeBinomial":
+        return counts.beta_negative_binomial(key, d, size)
+    if name == "HurdleProbs" and builtin_name(d.base_dist) in ("Poisson", *_GAMMA_POISSON):
+        return counts.hurdle(key, d.gate, d.base_dist, size)
     if "Multinomial" in name:
         probs = d._dirichlet.sample(key, shape) if name == "DirichletMultinomial" else d.probs
         probs = jnp.broadcast_to(probs, (*shape, *d.event_shape))
@@ -135,13 +139,6 @@ def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
         d = copy.copy(d)
         d.total_count = jnp.asarray(d.total_count).astype(int)
     return d.sample(key, shape)
-
-
-def _poisson(key: jax.Array, rate: jax.Array) -> jax.Array:
-    """JAX's sampler works in float32, so large rates take the Cornish-Fisher series instead."""
-    large, z, root = rate > 1000, jax.random.normal(key, rate.shape), jnp.sqrt(rate)
-    series = jnp.round(rate + root * z + (z**2 - 1) / 6 - z * (z**2 + 2) / (72 * root))
-    return jnp.where(large, series.astype(int), jax.random.poisson(key, jnp.where(large, 0, rate)))
 
 
 def _student(df: Any, u: jax.Array) -> jax.Array:

@@ -383,6 +383,33 @@ def test_draws_at_large_poisson_rates():
     assert (draw(4e9) == 2**31 - 1).all()
 
 
+@pytest.mark.parametrize(
+    ("family", "base", "settings"),
+    [
+        (D.HurdlePoisson, stats.poisson, [(1e-7,), (2.0,), (1e8,)]),
+        (
+            D.HurdleNegativeBinomial2,
+            lambda mean, shape: stats.nbinom(shape, shape / (shape + mean)),
+            [(1e-6, 2.0), (3.0, 0.7), (1.0, 1e-4), (1e8, 1e9)],
+        ),
+    ],
+)
+def test_hurdle_draws_at_any_rate(family, base, settings):
+    draw = jax.jit(lambda *args: jb.Mixture([family(0.3, *args)]).sample(KEY, (20_000,)))
+    for args in settings:
+        law = base(*args)
+        cuts = np.append(0, law.isf(law.sf(0) * np.array([0.99, 0.7, 0.5, 0.2, 0.01])))
+        above = (np.asarray(draw(*args))[:, None] > cuts).mean(0)
+        np.testing.assert_allclose(above, 0.7 * law.sf(cuts) / law.sf(0), atol=0.01)
+
+
+def test_beta_negative_binomial_draws():
+    draws = np.asarray(jb.Mixture([D.BetaNegativeBinomial(5.0, 2.0, 3.0)]).sample(KEY, (20_000,)))
+    cuts = np.array([0, 3, 10, 30, 100])
+    expected = stats.betanbinom(3, 2, 5).cdf(cuts)
+    np.testing.assert_allclose((draws[:, None] <= cuts).mean(0), expected, atol=0.01)
+
+
 def test_a_subclass_with_its_own_density_is_refused():
     class Shifted(jb.Mixture):
         def log_prob(self, value):
