@@ -67,6 +67,12 @@ def require_categorical(name: str, batch: Batch) -> None:
         )
 
 
+def require_histograms(name: str, batch: Batch, edges: Any) -> None:
+    """Tasks can be compared with histograms only if they are tables on the same bins."""
+    if edges is not None and simplify(batch).law.traits.atoms != len(edges) + 1:
+        raise ValueError(f"The {name} tasks must be histograms on the same bins as the others.")
+
+
 def on_bins(name: str, batch: Batch, edges: Any, dtype: str) -> tuple[Batch, jax.Array]:
     """Laws as tables over the bins, and whether each converged. Call it inside `in_float64`.
 

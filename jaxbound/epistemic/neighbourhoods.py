@@ -27,7 +27,12 @@ from jaxbound.core.staging import in_float64
 from jaxbound.distributions.boxes import Box, box
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.epistemic import cells, margins, report
-from jaxbound.epistemic.binning import shared_edges
+from jaxbound.epistemic.binning import (
+    are_coded,
+    require_categorical,
+    require_histograms,
+    shared_edges,
+)
 from jaxbound.epistemic.decomposition import Decomposition, require_decomposition
 from jaxbound.epistemic.evidence import METHODS, read_confidence
 from jaxbound.epistemic.spread import diameter, variability
@@ -222,17 +227,22 @@ def least_epsilon(
         key: Scrambles the points on which tasks are matched. By default the scramble is fixed.
     """
     edges = shared_edges(require_tasks("source", source), require_tasks("target", target))
-    if edges is not None and not (source.discrete and target.discrete):
-        raise ValueError("If either side is histograms, both must be, on the same bins.")
     boxes = [box(source.barycenter), box(target.barycenter)]
     model = choose("model", model, _METHODS)
-    return _least_epsilon(boxes, optional_key(key), model, working_dtype())
+    coded = are_coded(source, target)
+    return _least_epsilon(boxes, edges, optional_key(key), coded, model, working_dtype())
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _least_epsilon(boxes: list[Box], key: Any, model: str, dtype: str) -> jax.Array:
-    def measure(boxes: list[Box], key: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=(3, 4, 5))
+def _least_epsilon(
+    boxes: list[Box], edges: Any, key: Any, coded: bool, model: str, dtype: str
+) -> jax.Array:
+    def measure(boxes: list[Box], edges: Any, key: jax.Array) -> jax.Array:
         batches = list(map(cells.as_blends, boxes))
+        for name, batch in zip(("source", "target"), batches, strict=True):
+            require_histograms(name, batch, edges)
+            if coded:
+                require_categorical(name, batch)
         old, new = map(cells.task_weights, batches)
         masses = cells.masses(jax.lax.stop_gradient(batches), key, 2**12).astype(dtype)
         tables = jnp.split(masses, [len(old)])
@@ -252,6 +262,7 @@ def _least_epsilon(boxes: list[Box], key: Any, model: str, dtype: str) -> jax.Ar
             excess = jnp.zeros_like(old).at[twins].add(old).at[partners].add(-new * (gaps <= _SAME))
             radius = jnp.minimum(jnp.maximum(excess, 0).sum(), 1)
         bad = ~(cells.all_valid(batches[0]) & cells.all_valid(batches[1]))
+        bad |= edges is not None and jnp.isnan(edges).any()
         return spoil(radius, bad, [batch.law for batch in batches])
 
-    return in_float64(measure, boxes, cells.key_or_fixed(key))
+    return in_float64(measure, boxes, edges, cells.key_or_fixed(key))

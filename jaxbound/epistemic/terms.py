@@ -26,7 +26,13 @@ from jaxbound.divergences.deterministic import is_discrete
 from jaxbound.divergences.integrands import TV
 from jaxbound.divergences.methods import Options, estimate
 from jaxbound.epistemic import cells
-from jaxbound.epistemic.binning import are_coded, on_bins, require_categorical, shared_edges
+from jaxbound.epistemic.binning import (
+    are_coded,
+    on_bins,
+    require_categorical,
+    require_histograms,
+    shared_edges,
+)
 from jaxbound.epistemic.tasks import Tasks, require_tasks
 
 
@@ -150,8 +156,8 @@ def _measure(question: Question, wanted: tuple[str, ...]) -> Answer:
         if name in ("predictor", "best"):
             batches[name], binned = on_bins(name, batches[name], edges, options.dtype)
             converged &= binned.all()
-        elif edges is not None and simplify(batches[name]).law.traits.atoms != len(edges) + 1:
-            raise ValueError(f"The {name} tasks must be histograms on the same bins as the others.")
+        else:
+            require_histograms(name, batches[name], edges)
     if len(set((shapes := {k: v.law.traits.event_shape for k, v in batches.items()}).values())) > 1:
         raise ValueError(f"The event shapes must agree, but they are {shapes}.")
     shape = common_shape(**{name: batch.shape for name, batch in batches.items()})

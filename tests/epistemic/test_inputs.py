@@ -1,5 +1,7 @@
 """Bad input gets a clear error or, when traced, NaN and a status."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -167,3 +169,19 @@ def test_tasks_of_no_weight_do_not_count():
     locs = np.append([0, 1], np.linspace(-3000, 3000, 1000))
     found = jb.variability(jb.Tasks(dist.Normal(locs), np.arange(1002) < 2))
     assert found.lower == pytest.approx(0.382925**2 / 4, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "function", [jb.least_epsilon, functools.partial(jb.decompose, dist.Normal())]
+)
+@pytest.mark.parametrize("laws", [dist.Poisson(np.ones(2)), dist.Normal(np.zeros(2))])
+def test_histograms_are_only_compared_with_histograms(function, laws):
+    histograms = jb.Tasks.from_data(np.arange(40.0), np.arange(40) % 2, bins=[10.0, 20.0])
+    with pytest.raises(ValueError, match="same bins"):
+        function(histograms, jb.Tasks(laws))
+
+
+def test_least_epsilon_does_not_read_codes_as_counts():
+    coded = jb.Tasks.from_data(list("abca"), [0, 0, 1, 1], categories=list("abc"))
+    with pytest.raises(ValueError, match="must be Categorical"):
+        jb.least_epsilon(coded, jb.Tasks(dist.Poisson(np.ones(2))))
