@@ -91,6 +91,22 @@ def closed_form(n):
     return Job(jb.kl, (p, q), compiled(lambda p, q: dist.kl_divergence(p, q), p, q))
 
 
+@case("kl (betas, closed form)", 10, 10_000, "pairs", "numpyro")
+def betas(n):
+    p, q = (dist.Beta(uniform(i, 0.3, 20, n), uniform(i + 2, 0.3, 20, n)) for i in range(2))
+    return Job(jb.kl, (p, q), compiled(lambda p, q: dist.kl_divergence(p, q), p, q))
+
+
+@case("kl (Bernoulli, closed form)", 10, 10_000, "pairs", "the formula under jit")
+def coins(n):
+    def plain(p, q):
+        ends = jax.nn.softplus(q.logits) - jax.nn.softplus(p.logits)
+        return ends + p.probs * (p.logits - q.logits)
+
+    p, q = (dist.BernoulliLogits(uniform(i, -4, 4, n)) for i in range(2))
+    return Job(jb.kl, (p, q), compiled(plain, p, q))
+
+
 @case("hellinger, squared_hellinger (Gumbel, normal)", 1, 50, "pairs", "Monte Carlo", costly=True)
 def hellinger(n):
     def terms(key, p, q):

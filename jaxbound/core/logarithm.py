@@ -29,7 +29,7 @@ def log(x: jax.Array, excess: jax.Array | None = None) -> jax.Array:
     f = jax.lax.bitcast_convert_type(bits - (power << 52), jnp.float64) - 1
     if excess is not None:
         f = jax.lax.select(power == 0, excess, f)
-    p, q = _polynomial(_P, f), _polynomial(_Q, f)
+    p, q = (polynomial([c / _Q[0] for c in coefficients], f) for coefficients in (_P, _Q))
     top = (power.astype(jnp.int32).astype(x.dtype) * math.log(2) + f) * q + f * f * p
     if excess is not None:  # JAX's binomial sampler never ends unless log1p(-0) is -0.
         top = jax.lax.select(excess == 0, excess, top)
@@ -42,7 +42,7 @@ def log1p(x: jax.Array) -> jax.Array:
     return log(1 + x, x)
 
 
-def _polynomial(coefficients: list[Any], x: jax.Array) -> Any:
-    """By Horner's rule, in units of Q(0)."""
+def polynomial(coefficients: Any, x: jax.Array) -> Any:
+    """Σ cₙ xⁿ, by Horner's rule."""
     first, *rest = coefficients
-    return float(first / _Q[0]) + (x * _polynomial(rest, x) if rest else 0)
+    return float(first) + x * polynomial(rest, x) if rest else float(first)

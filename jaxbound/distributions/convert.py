@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms
 
+from jaxbound.core.gradients import safe_log
 from jaxbound.core.staging import in_float64
 from jaxbound.distributions import members, simplex
 from jaxbound.distributions.batch import Batch, Shape, common_shape
@@ -114,10 +115,12 @@ def _laws(d: Any, dtype: str) -> Batch:
         case "CategoricalLogits":
             return _tables(Table.from_logits(d.logits * 1.0))
         case "BernoulliProbs":
-            return _tables(Table.from_probs(jnp.stack([1.0 - d.probs, 1.0 * d.probs], -1)))
+            probs = [1.0 - d.probs, 1.0 * d.probs]
+            probs = [p * jnp.where((d.probs >= 0) & (d.probs <= 1), 1, jnp.nan) for p in probs]
+            return _tables(Table.of_coin(probs, [safe_log(p) for p in probs]))
         case "BernoulliLogits":
-            logits = jnp.stack([-1.0 * d.logits, 1.0 * d.logits], -1)
-            return _tables(Table.from_logits(jax.nn.log_sigmoid(logits)))
+            logs = [jax.nn.log_sigmoid(sign * d.logits) for sign in (-1.0, 1.0)]
+            return _tables(Table.of_coin([jnp.exp(a) for a in logs], logs))
         case "Delta":
             return _points(d.v * 1.0, d.log_density, tuple(d.event_shape))
     member, shape = members.split(d, () if extra or _has_parameters(d) else declared)

@@ -13,6 +13,7 @@ from jax.scipy.special import ndtr
 from numpy.polynomial import chebyshev
 from scipy.special import ndtri
 
+from jaxbound.core.logarithm import polynomial
 from jaxbound.distributions import counts, supports
 
 # Families whose own `icdf` is a closed form.
@@ -105,10 +106,8 @@ def normal(u: jax.Array) -> jax.Array:
     """
     product = jnp.maximum(4 * u * (1 - u), math.exp(-_FARTHEST)).astype(jnp.float32)
     offset, slope = map(float, _STRETCH.mapparms())
-    t, total = offset + slope * jnp.sqrt(2 - jnp.log(product)), jnp.float32(0)
-    for coefficient in chebyshev.cheb2poly(_STRETCH.coef)[::-1]:
-        total = total * t + float(coefficient)
-    return (2 * u - 1) * total.astype(float)
+    t = offset + slope * jnp.sqrt(2 - jnp.log(product))
+    return (2 * u - 1) * polynomial(chebyshev.cheb2poly(_STRETCH.coef), t).astype(float)
 
 
 def _stretch(s: np.ndarray) -> np.ndarray:

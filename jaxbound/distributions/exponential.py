@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxbound.core.gradients import graft, safe_log
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.distributions import supports
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
@@ -21,11 +21,11 @@ _HELD, _INFINITE = 1e290, 1e270
 
 
 def _gamma(a: Any, rate: Any) -> list[Any]:
-    return [a * jnp.log(rate) - gammaln(a), a - 1, -rate]
+    return [a * jnp.log(rate) - log_gamma(a), a - 1, -rate]
 
 
 def _beta(a: Any, b: Any) -> list[Any]:
-    return [gammaln(a + b) - gammaln(a) - gammaln(b), a - 1, b - 1]
+    return [log_gamma(a + b) - log_gamma(a) - log_gamma(b), a - 1, b - 1]
 
 
 # For each family: the constant and then η, and T.
@@ -38,7 +38,7 @@ _FAMILIES: dict[str, tuple[Callable[[Any], list[Any]], Callable[[Any], list[Any]
     ),
     "Poisson": (
         lambda d: [-d.rate, safe_log(d.rate), -jnp.ones_like(d.rate)],
-        lambda x: [x, gammaln(x + 1)],
+        lambda x: [x, log_gamma(x + 1)],
     ),
 }
 

@@ -1,5 +1,6 @@
 """Laws on finitely many points."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +33,12 @@ class Table(Law):
         return Table(Table._traits(logits), jnp.exp(log_probs), log_probs)
 
     @staticmethod
+    def of_coin(probs: Sequence[jax.Array], log_probs: Sequence[jax.Array]) -> "Table":
+        """A Bernoulli law, from the chances of 0 and of 1, and their logs."""
+        columns = jnp.stack(probs, -1), jnp.stack(log_probs, -1)
+        return Table(Table._traits(columns[0]), *columns)
+
+    @staticmethod
     def _traits(values: jax.Array) -> Traits:
         return Traits((), frozenset([ATOM]), uniforms=1, integers=True, atoms=values.shape[-1])
 
@@ -43,7 +50,7 @@ class Table(Law):
         return self._tagged(pick(self.probs, uniforms[0]))
 
     def valid(self) -> jax.Array:
-        return jnp.isfinite(self.probs).all()
+        return jnp.isfinite(sum_outcomes(lambda p: p, self.probs))
 
     def hull(self) -> tuple[jax.Array, jax.Array]:
         return jnp.array(0.0), jnp.array(len(self.probs) - 1.0)
@@ -73,6 +80,13 @@ class Point(Law):
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         return self.at[None], jnp.ones(1)
+
+
+def sum_outcomes(term: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:
+    """Σ `term` over one table's outcomes. Two are written out, so that a batch is vectorised."""
+    if columns[0].shape != (2,):
+        return term(*columns).sum()
+    return term(*(c[0] for c in columns)) + term(*(c[1] for c in columns))
 
 
 def pick(weights: jax.Array, uniform: jax.Array) -> jax.Array:

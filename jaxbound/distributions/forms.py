@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln
 
 from jaxbound.core import result, static
 from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft
 from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.densities import CORNER, rounded_abs
 from jaxbound.distributions.draws import builtin_name
@@ -206,7 +206,7 @@ def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
         peak = -log_volume - dims / 2 * math.log(2 * math.pi)
         return _Shape(loc, whiten, peak.sum(1), None)
     power = (df + dims) / 2
-    peak = gammaln(power) - gammaln(df / 2) - dims / 2 * jnp.log(df * math.pi) - log_volume
+    peak = log_gamma(power) - log_gamma(df / 2) - dims / 2 * jnp.log(df * math.pi) - log_volume
     whiten = whiten / jnp.sqrt(df if whiten.ndim == 2 else df[..., None])
     return _Shape(loc, whiten, peak.sum(1), power[:, 0] if power.shape[1] == 1 else power)
 

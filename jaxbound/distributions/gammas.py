@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
 from jaxbound.core.gradients import graft
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.distributions.law import VAST
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
@@ -22,7 +22,7 @@ _FALL = 36  # An integrand is followed until its log has fallen by this much.
 def log_beta(a: Any, b: Any) -> jax.Array:
     """log B(a, b). Where two log-gammas would cancel, Stirling's series gives their difference."""
     less, more = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    alone, near, far = gammaln(jnp.stack([less, more, less + more]))
+    alone, near, far = log_gamma(jnp.stack([less, more, less + more]))
     series = (more - 0.5) * jnp.log1p(less / more) + less * (jnp.log(less + more) - 1)
     return alone - jnp.where(more < 1e4, far - near, series - less / (less + more) / more / 12)
 
@@ -34,7 +34,7 @@ def _log_power(base: Any, count: jax.Array) -> jax.Array:
 
 def _log_ways(chosen: jax.Array, others: Any) -> jax.Array:
     """The log of a binomial coefficient."""
-    return gammaln(chosen + others + 1) - gammaln(chosen + 1) - gammaln(others + 1)
+    return log_gamma(chosen + others + 1) - log_gamma(chosen + 1) - log_gamma(others + 1)
 
 
 def _binomial(d: Any, k: jax.Array) -> jax.Array:
@@ -45,7 +45,7 @@ def _binomial(d: Any, k: jax.Array) -> jax.Array:
 
 def _multinomial(d: Any, k: jax.Array) -> jax.Array:
     probs = d.probs / d.probs.sum()  # The count multiplies any rounding in their sum.
-    return gammaln(d.total_count + 1.0) + (_log_power(probs, k) - gammaln(k + 1)).sum(-1)
+    return log_gamma(d.total_count + 1.0) + (_log_power(probs, k) - log_gamma(k + 1)).sum(-1)
 
 
 def _log_multisets(kinds: Any, k: jax.Array) -> jax.Array:
@@ -83,7 +83,7 @@ FORMULAS: dict[str, Callable[[Any, jax.Array], jax.Array]] = {
     "BinomialProbs": _binomial,
     "GammaPoisson": _gamma_poisson,
     "MultinomialProbs": _multinomial,
-    "Poisson": lambda d, k: _log_power(d.rate, k) - gammaln(k + 1) - d.rate,
+    "Poisson": lambda d, k: _log_power(d.rate, k) - log_gamma(k + 1) - d.rate,
 }
 
 
@@ -105,7 +105,7 @@ def log_gamma_mass(d: Any, ends: jax.Array) -> jax.Array:
     u = length * (1 + _NODES)
     step = sides[:, None] * width * jnp.sinh(u)
     total = (jnp.exp(a * step - x * jnp.expm1(step)) * jnp.cosh(u) * length * _WEIGHTS).sum()
-    mass = a * start - x - gammaln(a) + jnp.log(width * total)
+    mass = a * start - x - log_gamma(a) + jnp.log(width * total)
     # A cut at zero removes nothing, until it moves.
     density = jnp.minimum(jnp.exp(-mass) * d.rate * 0.0 ** (a - 1), VAST)
     at_zero = jnp.where((ends[0] == 0) & (a <= 1), density, 0)

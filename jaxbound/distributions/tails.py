@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln, log_ndtr
+from jax.scipy.special import log_ndtr
 
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.distributions.draws import builtin_name
 
 # Whether each point lies above the median, and the log of the mass beyond it on that side.
@@ -99,7 +100,7 @@ def _student(d: Any, z: jax.Array) -> jax.Array:
 
 def _log_student_peak(half: jax.Array) -> jax.Array:
     """The log density at zero. Where the log-gammas would cancel, it is Stirling's series."""
-    exact = gammaln(half + 0.5) - gammaln(half) - jnp.log(half) / 2
+    exact = log_gamma(half + 0.5) - log_gamma(half) - jnp.log(half) / 2
     series = (1 / (24 * half**2) - 1) / (8 * half)
     return jnp.where(half < 200, exact, series) - math.log(2 * math.pi) / 2
 

@@ -3,6 +3,7 @@
 They run in float64, which is what keeps differences of log-gamma functions accurate.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,13 +11,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln, ndtr
+from jax.scipy.special import ndtr
 
 from jaxbound.core import choose
 from jaxbound.core.gradients import safe_log, safe_sqrt
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
-from jaxbound.distributions.finite import Table
+from jaxbound.distributions.finite import Table, sum_outcomes
 from jaxbound.distributions.law import VANISHING, Law
 from jaxbound.distributions.wrappers import Product
 from jaxbound.divergences.integrands import ENTROPY, KL, SQUARED_HELLINGER, TV, Integrand
@@ -75,17 +77,23 @@ def _tables(integrand: Integrand, *tables: Table) -> jax.Array:
     def padded(values: jax.Array, fill: float) -> jax.Array:
         return jnp.pad(values, (0, size - len(values)), constant_values=fill)
 
-    # From the probabilities where it can be, so that a zero keeps its derivative.
-    p, q = (padded(tables[i].probs, 0) for i in (0, -1))
-    a, b = (padded(tables[i].log_probs, -jnp.inf) for i in (0, -1))
+    probs = [padded(tables[i].probs, 0) for i in (0, -1)]
+    logs = [padded(tables[i].log_probs, -jnp.inf) for i in (0, -1)]
+    return sum_outcomes(functools.partial(_of_masses, integrand), *probs, *logs)
+
+
+def _of_masses(
+    integrand: Integrand, p: jax.Array, q: jax.Array, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    """The integrand at masses p and q, with logs a and b. So a zero keeps its derivative."""
     if integrand is TV:
-        return (jnp.sign(p - q) * (p - q)).sum() / 2
+        return jnp.sign(p - q) * (p - q) / 2
     if integrand is SQUARED_HELLINGER:
-        return integrand.pointwise(jnp.stack([a, b]), jnp.zeros(size)).sum()
+        return integrand.pointwise((a, b), jnp.zeros(()))
     if integrand is ENTROPY:
-        return -(p * jnp.where(a > -jnp.inf, a, 0)).sum()
+        return -p * jnp.where(a > -jnp.inf, a, 0)
     lacking = jnp.where((a > VANISHING / 2) & (b == -jnp.inf), jnp.inf, 0)
-    return (p * jnp.where(jnp.minimum(a, b) > -jnp.inf, a - b - 1, 0) + q + lacking).sum()
+    return p * jnp.where(jnp.minimum(a, b) > -jnp.inf, a - b - 1, 0) + q + lacking
 
 
 def _normal(integrand: Integrand, *laws: Family) -> jax.Array:
@@ -135,42 +143,50 @@ def _gaussian(integrand: Integrand, *laws: Law) -> jax.Array:
 
 
 def _gamma(integrand: Integrand, *laws: Family) -> jax.Array:
-    def log_normaliser(params: jax.Array) -> jax.Array:
-        return gammaln(params[0]) - params[0] * jnp.log(params[1])
+    def log_normaliser(concentration: jax.Array, rate: jax.Array) -> jax.Array:
+        return log_gamma(concentration) - concentration * jnp.log(rate)
 
-    params = [[getattr(law.dist, "concentration", 1), law.dist.rate] for law in laws]
-    return _exponential_family(integrand, log_normaliser, jnp.array(params, float), [1.0, 0.0])
+    params = [(getattr(law.dist, "concentration", 1), law.dist.rate) for law in laws]
+    return _exponential_family(integrand, log_normaliser, params, (1, 0))
+
+
+def _beta(integrand: Integrand, *laws: Family) -> jax.Array:
+    def log_normaliser(a: jax.Array, b: jax.Array) -> jax.Array:
+        return log_gamma(a) + log_gamma(b) - log_gamma(a + b)
+
+    params = [(law.dist.concentration1, law.dist.concentration0) for law in laws]
+    return _exponential_family(integrand, log_normaliser, params, (1, 1))
 
 
 def _dirichlet(integrand: Integrand, *laws: Family) -> jax.Array:
-    def log_normaliser(params: jax.Array) -> jax.Array:
-        return gammaln(params).sum() - gammaln(params.sum())
+    def log_normaliser(concentration: jax.Array) -> jax.Array:
+        return log_gamma(concentration).sum() - log_gamma(concentration.sum())
 
-    params = [getattr(law.dist, "_dirichlet", law.dist).concentration for law in laws]
-    return _exponential_family(integrand, log_normaliser, jnp.array(params, float), 1.0)
+    params = [(law.dist.concentration,) for law in laws]
+    return _exponential_family(integrand, log_normaliser, params, (1,))
 
 
 def _exponential_family(
-    integrand: Integrand, log_normaliser: Callable[..., jax.Array], params: jax.Array, flat: Any
+    integrand: Integrand, log_normaliser: Callable[..., jax.Array], params: list[Any], flat: Any
 ) -> jax.Array:
     """KL is the Bregman divergence of the log normaliser, and log(1 - H²) is its Jensen gap.
 
     The parameters `flat` give a constant density, and the entropy is a Bregman divergence to that.
     """
-    p, q = params[0], params[-1]
+    p, q = (tuple(jnp.asarray(a, float) for a in params[i]) for i in (0, -1))
     if integrand is SQUARED_HELLINGER:
-        ends = (log_normaliser(p) + log_normaliser(q)) / 2
-        return -jnp.expm1(log_normaliser((p + q) / 2) - ends)
-    goal = q if integrand is KL else jnp.asarray(flat)
-    at_p, slope = jax.jvp(log_normaliser, (p,), (goal - p,))
-    return log_normaliser(q) - at_p - slope if integrand is KL else at_p + slope
+        middle = jax.tree.map(lambda a, b: (a + b) / 2, p, q)
+        return -jnp.expm1(log_normaliser(*middle) - (log_normaliser(*p) + log_normaliser(*q)) / 2)
+    step = jax.tree.map(jnp.subtract, q if integrand is KL else flat, p)
+    at_p, slope = jax.jvp(log_normaliser, p, step)
+    return log_normaliser(*q) - at_p - slope if integrand is KL else at_p + slope
 
 
 def _poisson(integrand: Integrand, *laws: Family) -> jax.Array:
-    rates = jnp.array([law.dist.rate for law in laws], float)
+    p, q = (jnp.asarray(law.dist.rate, float) for law in laws)
     if integrand is KL:
-        return KL.pointwise(safe_log(rates), jnp.zeros(()))
-    return -jnp.expm1(-(jnp.diff(safe_sqrt(rates))[0] ** 2) / 2)
+        return _of_masses(KL, p, q, safe_log(p), safe_log(q))
+    return -jnp.expm1(-((safe_sqrt(p) - safe_sqrt(q)) ** 2) / 2)
 
 
 _SMOOTH = (KL, SQUARED_HELLINGER, ENTROPY)
@@ -179,6 +195,7 @@ _FORMULAS: list[tuple[set[str], tuple[Integrand, ...], Callable[..., jax.Array]]
     ({"Normal"}, (TV, *_SMOOTH), _normal),
     ({"MultivariateNormal", "LowRankMultivariateNormal", "Independent Normal"}, _SMOOTH, _gaussian),
     ({"Gamma", "Exponential"}, _SMOOTH, _gamma),
-    ({"Beta", "Dirichlet"}, _SMOOTH, _dirichlet),
+    ({"Beta"}, _SMOOTH, _beta),
+    ({"Dirichlet"}, _SMOOTH, _dirichlet),
     ({"Poisson"}, (KL, SQUARED_HELLINGER), _poisson),
 ]

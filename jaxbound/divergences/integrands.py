@@ -5,7 +5,7 @@ scale with their two densities, a rule's weights pass straight through them.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Integrand(NamedTuple):
     """
 
     name: str
-    pointwise: Callable[[jax.Array, jax.Array], jax.Array]
+    pointwise: Callable[[Any, jax.Array], jax.Array]
     overlap: tuple[float, ...]
     low: float = 0.0
     high: float = 1.0
@@ -42,8 +42,7 @@ def _relative_entropy(logs: jax.Array, log_weight: jax.Array) -> jax.Array:
     a, b = logs
     finite = jnp.isfinite(a) & jnp.isfinite(b)
     log_ratio = jnp.where(finite, a, 0) - jnp.where(finite, b, 0)
-    p, q = jnp.exp(logs)
-    value = p * (log_ratio - 1) + q
+    value = jnp.exp(a) * (log_ratio - 1) + jnp.exp(b)
     return jnp.where((b == -jnp.inf) & (a > VANISHING / 2), jnp.inf, value)
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from jaxbound.core import (
@@ -22,6 +21,7 @@ from jaxbound.core import (
     poison,
 )
 from jaxbound.core.jaxlib_faults import unfused
+from jaxbound.core.log_gamma import log_gamma
 from jaxbound.core.staging import in_float64
 from jaxbound.epistemic import columns
 
@@ -152,7 +152,7 @@ def _log_prob(*args: Any) -> jax.Array:
         gap, log_variance, size = value[..., :-1] - loc, value[..., -1], len(loc)
         whiten = solve_triangular(scale_tril, jnp.eye(size), lower=True)
         squares = (_matmul(gap, whiten.T) ** 2).sum(-1)
-        constant = a * jnp.log(b) - gammaln(a) - size / 2 * np.log(2 * np.pi)
+        constant = a * jnp.log(b) - log_gamma(a) - size / 2 * np.log(2 * np.pi)
         constant -= jnp.log(jnp.diag(scale_tril)).sum()
         return constant - (a + size / 2) * log_variance - (b + squares / 2) * jnp.exp(-log_variance)
 
