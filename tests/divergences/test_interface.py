@@ -243,7 +243,10 @@ def test_quadrature_is_the_same_in_a_gpus_wide_chunks(tune):
     ("family", "reference"),
     [
         (lambda a: D.Gamma(*a.reshape(2, -1)), None),
-        (lambda a: D.Beta(*a.reshape(2, -1)), None),
+        (  # numpyro's rule for betas uses `betaln`, which has only 7 digits in jax 0.10.2.
+            lambda a: D.Beta(*a.reshape(2, -1)),
+            lambda p, q: D.kl_divergence(p._dirichlet, q._dirichlet),
+        ),
         (lambda a: D.Dirichlet(a.reshape(-1, 4)), None),
         (D.Poisson, lambda p, q: p.rate * jnp.log(p.rate / q.rate) - p.rate + q.rate),
         (
