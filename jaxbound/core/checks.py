@@ -10,6 +10,9 @@ import numpy as np
 
 from jaxbound.core.status import INVALID, Status, flag
 
+# Under vmap, the other generators' draws depend on the rest of the batch, and rejection can hang.
+GENERATOR = "threefry2x32"
+
 
 def is_concrete(*trees: Any) -> bool:
     """Whether every value is known now, and none is being traced."""
@@ -162,7 +165,7 @@ def choose(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
-def need_key(key: Any, reason: str) -> jax.Array:
+def read_key(key: Any, reason: str) -> jax.Array:
     """One random key, old style or new. `reason` finishes the sentence "A key is needed to ..."."""
     if key is None:
         raise ValueError(f"A key is needed to {reason}: pass key=jax.random.key(0).")
@@ -170,9 +173,17 @@ def need_key(key: Any, reason: str) -> jax.Array:
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         if shape == ():
             return key
-    elif dtype == np.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
+    elif dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(key, impl=GENERATOR if shape == (2,) else "rbg")
     raise ValueError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}.")
+
+
+def need_key(key: Any, reason: str) -> jax.Array:
+    """`read_key`, as a key of our own generator."""
+    key = read_key(key, reason)
+    if jax.random.key_impl(key) == GENERATOR:
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl=GENERATOR)
 
 
 def optional_key(key: Any) -> jax.Array | None:

@@ -6,7 +6,7 @@ and an array count in a Multinomial is not hashable. A `Box` holds every attribu
 
 import functools
 import weakref
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -52,8 +52,12 @@ def box(value: Any) -> Any:
         return _Constant(value)
     if isinstance(value, _BOXED):
         return _take_apart(value)
-    if type(value) is functools.partial and _holds_arrays(value):  # A flow's network and weights.
+    # A function that holds a network's weights must not carry them into a compiled program.
+    if type(value) is functools.partial and _holds_arrays(value.args, value.keywords):
         return box(Partial(value.func, *value.args, **value.keywords))
+    owner = value.__self__ if isinstance(value, MethodType) else None
+    if not isinstance(owner, _BOXED) and _holds_arrays(owner):
+        return box(Partial(value.__func__, owner))
     if jax.tree_util.all_leaves([value]):
         return _Constant(value)
     return jax.tree.map(box, value, is_leaf=lambda node: node is not value)
@@ -100,8 +104,8 @@ def group_alike(boxes: list[Box]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _holds_arrays(call: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((call.args, call.keywords)))
+def _holds_arrays(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
 
 
 def _take_apart(value: Any) -> Box:
@@ -113,6 +117,8 @@ def _take_apart(value: Any) -> Box:
             continue
         if name in ("_batch_shape", "_event_shape"):
             settings.append((name, tuple(item)))
+        elif name == "smooth" and cls.__name__ == "DiscreteCosineTransform":  # It branches on it.
+            settings.append((name, item))
         elif isinstance(item, _ARRAYS) or (
             isinstance(item, int) and _is_parameter(value, name, parameters)
         ):

@@ -123,6 +123,10 @@ def _laws(d: Any, dtype: str) -> Batch:
             return _tables(Table.of_coin([jnp.exp(a) for a in logs], logs))
         case "Delta":
             return _points(d.v * 1.0, d.log_density, tuple(d.event_shape))
+        case _ if "Truncated" in name:  # An optimiser that moves an end leaves the support behind.
+            for own, bound in (("low", "lower_bound"), ("high", "upper_bound")):
+                if own in vars(d):
+                    setattr(d._support, bound, vars(d)[own])
     member, shape = members.split(d, () if extra or _has_parameters(d) else declared)
     return Batch(Family(Family.traits_of(d), member, jnp.ones(shape, bool)), shape)
 

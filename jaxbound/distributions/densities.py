@@ -16,11 +16,14 @@ from jaxbound.distributions.gammas import FORMULAS, log_gamma_mass
 CORNER = 1e-5  # A kink in a log density is rounded over this share of the scale.
 
 
-def log_prob(d: Any, x: jax.Array) -> jax.Array:
-    """The log density of one member `d` at the rows of `x`, which lie in its support."""
+def log_prob(d: Any, x: jax.Array, rounded: bool = False) -> jax.Array:
+    """The log density of one member `d` at the rows of `x`, which lie in its support.
+
+    If `rounded`, its derivatives are those of a rounded corner.
+    """
     name = builtin_name(d)
     if mass := _mass_of_base(d):
-        return log_prob(d.base_dist, x) - mass(*supports.ends(d.support))
+        return log_prob(d.base_dist, x, rounded) - mass(*supports.ends(d.support))
     if name == "HurdleProbs":
         return _hurdle(d, x)
     if name in FORMULAS:
@@ -29,7 +32,7 @@ def log_prob(d: Any, x: jax.Array) -> jax.Array:
         whiten = solve_triangular(d.scale_tril, jnp.eye(x.shape[-1]), lower=True)
         peak = jnp.log(jnp.diag(whiten)).sum() - len(whiten) * math.log(2 * math.pi) / 2
         return peak - (((x - d.loc) @ whiten.T) ** 2).sum(-1) / 2
-    if kink := corner(d):
+    if rounded and (kink := corner(d)):
         loc, width = kink  # The log density is two straight lines.
         radius = rounded_abs(x - loc, width)
         if name == "Laplace":

@@ -74,7 +74,7 @@ def recipe(d: Any) -> Recipe | None:
         "Normal": (1, lambda d, u, key: d.loc + d.scale * normal(u[0])),
         "StudentT": (2, lambda d, u, key: d.loc + d.scale * _student(d.df, u)),
         "Gamma": (2, lambda d, u, key: jnp.exp(_log_gamma(d.concentration, u, key)) / d.rate),
-        "Beta": (4, lambda d, u, key: _dirichlet(d._dirichlet.concentration, u, key)[0]),
+        "Beta": (4, _beta),
         "Dirichlet": (2 * size, lambda d, u, key: _dirichlet(d.concentration, u, key)),
         "MultivariateNormal": (size, lambda d, u, key: d.loc + d.scale_tril @ normal(u)),
         "GaussianCopula": (size, _copula),
@@ -148,6 +148,10 @@ def _student(df: Any, u: jax.Array) -> jax.Array:
 def _multivariate_student(d: Any, u: jax.Array, key: jax.Array) -> jax.Array:
     spread = jnp.sqrt(d.df / 2) * jnp.exp(-_log_gamma(d.df / 2, u[-2:], key) / 2)
     return d.loc + spread * (d.scale_tril @ normal(u[:-2]))
+
+
+def _beta(d: Any, u: jax.Array, key: jax.Array) -> jax.Array:
+    return _dirichlet(jnp.array([d.concentration1, d.concentration0], float), u, key)[0]
 
 
 def _dirichlet(concentration: jax.Array, u: jax.Array, key: jax.Array) -> jax.Array:

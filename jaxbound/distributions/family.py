@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -57,21 +58,21 @@ class Family(Law):
         )
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
-        d = self.dist
+        d, rounded = self.dist, self.traits.kinked
         if draws.builtin_name(d) in _SMOOTH:
             return self._of_kind(kind, densities.log_prob(d, x))
         low, high = jax.lax.stop_gradient(self.hull())
         inside = all_of_row((x >= low) & (x <= high)) & supports.contains(supports.declared(d), x)
         if draws.builtin_name(d) in _TAME:
             inside &= jnp.isfinite(x)
-            value = densities.log_prob(d, jnp.where(inside, x, 0))
-            return self._of_kind(kind, jnp.where(inside, value, -jnp.inf))
+            value = densities.log_prob(d, jnp.where(inside, x, 0), rounded)
+            return self._of_kind(kind, jnp.where(inside, jnp.maximum(value, VANISHING), -jnp.inf))
         discrete = ATOM in self.traits.kinds
         if discrete:
             inside &= all_of_row(x == jnp.round(x))
 
         def log_prob(member: Box, x: jax.Array) -> jax.Array:
-            return densities.log_prob(unbox(member), x.astype(int) if discrete else x)
+            return densities.log_prob(unbox(member), x.astype(int) if discrete else x, rounded)
 
         member = self.member if supports.declared(d) else _watch_hidden_ends(self.member)
         floor = -jnp.inf if discrete else VANISHING
@@ -138,6 +139,18 @@ class Family(Law):
         unit = stops_at(0, -1) & stops_at(1, 1) & (x.max(0) > 0.9)
         unit &= ~(d.log_prob(jnp.full(x.shape[1:], 1.001).astype(number)) > -jnp.inf)
         return jnp.where(stops_at(0, -1), 0.0, -jnp.inf), jnp.where(unit, 1.0, jnp.inf)
+
+
+def with_corners(laws: Any) -> Any:
+    """`laws` with no corner rounded, for derivatives at given points rather than in an integral."""
+
+    def sharpen(part: Any) -> Any:
+        return replace(part, traits=part.traits._replace(kinked=False)) if is_family(part) else part
+
+    def is_family(part: Any) -> bool:
+        return isinstance(part, Family)
+
+    return jax.tree.map(sharpen, laws, is_leaf=is_family)
 
 
 def guarded(

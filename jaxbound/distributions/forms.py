@@ -40,6 +40,10 @@ _FEW = 16  # Below this many components, a matrix product saves nothing.
 
 
 def _laplace(z: jax.Array) -> jax.Array:
+    return jnp.abs(z) + math.log(2)
+
+
+def _rounded_laplace(z: jax.Array) -> jax.Array:
     return rounded_abs(z, CORNER) + math.log(2)
 
 
@@ -192,6 +196,7 @@ def _shape_of(stack: Law, size: int, dtype: str) -> _Shape | None:
     d = stack.dist if isinstance(stack, Family) else None
     if d is not None and dtype == "float32" and (fall := _FALLS.get(builtin_name(d))):
         loc, scale = (jnp.reshape(a, (size, 1)).astype(float) for a in (d.loc, d.scale))
+        fall = _rounded_laplace if stack.traits.kinked else fall
         return _Shape(loc, 1 / scale, -jnp.log(scale[:, 0]), None, fall)
     if (found := elliptical(stack, size)) is None:
         return None

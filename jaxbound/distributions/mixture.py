@@ -22,6 +22,7 @@ from jaxbound.distributions.blend import Blend
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, group_alike, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
 from jaxbound.distributions.draws import uniform
+from jaxbound.distributions.family import with_corners
 from jaxbound.distributions.kernels import block_size
 from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
 
@@ -43,6 +44,7 @@ class Mixture(Distribution):
 
     pytree_data_fields = ("_stacks", "_weights")
     pytree_aux_fields = ("_stacked", "_order", "_weight_axes", "_kinds")
+    has_rsample = False
 
     def __init__(self, components: Distribution | Sequence[Distribution], weights: Any = None):
         if isinstance(components, Distribution):
@@ -146,7 +148,7 @@ class Mixture(Distribution):
         if self.mapped_axes:
             return _moment("variance", box(self))
         own, means = self._rows("variance"), self._rows("mean")
-        return self._average(own + jnp.where(jnp.isfinite(own), means - self.mean, 0) ** 2)
+        return self._average(own + jnp.where(jnp.isfinite(own), means - self.mean[None], 0) ** 2)
 
     def cdf(self, value: Any) -> jax.Array:
         """The distribution function of a scalar mixture whose components have one."""
@@ -277,7 +279,7 @@ def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
         return log_prob(law, x)
 
     def run(function: Callable[..., jax.Array], boxed: Box, x: jax.Array) -> jax.Array:
-        return _over_points(function, as_laws(boxed, dtype), x)
+        return _over_points(function, with_corners(as_laws(boxed, dtype)), x)
 
     dtype, general = working_dtype(), functools.partial(run, log_prob)
     if mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import Predictive
-from numpyro.infer.autoguide import AutoLaplaceApproximation
+from numpyro.infer.autoguide import AutoContinuous, AutoLaplaceApproximation
 
 from jaxbound.core import check_row_order, is_concrete, need_key, whole_number
 from jaxbound.distributions.boxes import box
 from jaxbound.distributions.mixture import Mixture, mixture_of_draws
+
+_FITTED_GUIDE = "Pass the guide that SVI fitted, with the result of that run."
 
 
 def predictive(
@@ -59,7 +61,8 @@ def predictive(
     params = {}
     if guide is not None:
         params, count = getattr(draws, "params", draws), whole_number("num_draws", num_draws)
-        draws = _from_guide(guide, params, count, guide_key, args, kwargs)
+        with handlers.block():
+            draws = _from_guide(guide, params, count, guide_key, args, kwargs)
     elif hasattr(draws, "losses") and hasattr(draws, "params"):
         raise ValueError("draws is the result of SVI, so pass its guide= too.")
     sampled = hasattr(draws, "get_samples")
@@ -67,15 +70,18 @@ def predictive(
     if site is None:
         return mixture_of_draws(likelihood, draws, None)
 
-    def run(draw: Any, key: jax.Array) -> Any:
+    def run(draw: Any, key: jax.Array, *, first_rows: bool = False) -> Any:
         def value(message: Any) -> Any:
+            if message["type"] == "plate" and first_rows and message["args"][1] is not None:
+                return jnp.arange(message["args"][1])
             if message["type"] == "param":
                 return params.get(message["name"], draw.get(message["name"]))
             kept = message["type"] == "sample" and not fresh & _names(message)
             return draw.get(message["name"]) if kept else None
 
         model = handlers.substitute(handlers.seed(likelihood, key), substitute_fn=value)
-        trace = handlers.trace(model).get_trace(*args, **kwargs)
+        with handlers.block():  # These sites are no part of any model that calls `predictive`.
+            trace = handlers.trace(model).get_trace(*args, **kwargs)
         # MCMC holds parameters at their start, and a Bayesian Flax module leaves its own empty.
         constants = {
             name
@@ -92,12 +98,29 @@ def predictive(
 
 
 def _from_guide(guide: Any, params: Any, count: int, key: Any, args: Any, kwargs: Any) -> Any:
-    if not isinstance(guide, AutoLaplaceApproximation):
-        return Predictive(guide, params=params, num_samples=count)(key, *args, **kwargs)
-    # Called as a guide, it gives only the mode. Its spread comes from the data that it has seen.
-    if guide.prototype_trace is None:
-        raise ValueError("A Laplace guide must be the one that SVI fitted: it holds the data.")
-    return guide.sample_posterior(key, params, sample_shape=(count,))
+    """Draws from a guide, of which none rests on a parameter's untrained start."""
+    if isinstance(guide, AutoLaplaceApproximation):
+        # Called as a guide, it gives only the mode. Its spread comes from the data it has seen.
+        if guide.prototype_trace is None:
+            raise ValueError("A Laplace guide must be the one that SVI fitted: it holds the data.")
+        return guide.sample_posterior(key, params, sample_shape=(count,))
+    own = set()
+
+    def note(message: Any) -> None:
+        if message["type"] == "param":
+            own.add(name := message["name"])
+            joint = isinstance(guide, AutoContinuous) and name == f"{guide.prefix}_loc"
+            if joint and name in params and np.shape(params[name]) != (guide.latent_dim,):
+                raise ValueError(f"The guide has other latent sites than in SVI. {_FITTED_GUIDE}")
+
+    noted = handlers.substitute(guide, substitute_fn=note)
+    draws = Predictive(noted, params=params, num_samples=count)(key, *args, **kwargs)
+    # A new automatic guide takes unobserved outcomes as latent. Their draws can be left out.
+    missing, prefix = own - set(params), getattr(guide, "prefix", "auto")
+    unfitted = {name: {m for m in missing if m.startswith(f"{name}_{prefix}_")} for name in draws}
+    if missing and (all(unfitted.values()) or missing.difference(*unfitted.values())):
+        raise ValueError(f"draws lacks the guide's parameters {sorted(missing)}. {_FITTED_GUIDE}")
+    return {name: rows for name, rows in draws.items() if not unfitted[name]}
 
 
 def _names(message: Any) -> set[str]:
@@ -140,13 +163,8 @@ def _check_dependants(run: Callable[..., Any], draws: Any, site: str, fresh: set
     """
     draw = jax.tree.map(lambda a: a[0], draws)
 
-    def first_rows(message: Any) -> Any:
-        size = message["args"][1] if message["type"] == "plate" else None
-        return None if size is None else jnp.arange(size)
-
     def kept_parameters(key: jax.Array) -> Any:
-        with handlers.substitute(substitute_fn=first_rows):  # A subsample must not change.
-            trace = run(draw, key)
+        trace = run(draw, key, first_rows=True)  # A subsample must not change.
         latent = [m for m in _latent_before(trace, site) if m["type"] == "sample"]
         return {m["name"]: jax.tree.leaves(box(m["fn"])) for m in latent if not fresh & _names(m)}
 

@@ -139,8 +139,12 @@ class Image(Law):
             log_slope = jnp.where(kinds.reshape(log_slope.shape) == ATOM, 0.0, log_slope)
         value = self.base.log_density(source, kind) - log_slope.sum(1)
         low, high = jax.lax.stop_gradient(self.hull())
-        overflowed = all_of_row((x > low) & (x < high) & (kinds == CONTINUOUS))
-        return jnp.where(inside, value, jnp.where(overflowed, VANISHING, -jnp.inf))
+        within = all_of_row((x > low) & (x < high) & (kinds == CONTINUOUS))
+        if self.base.traits.bounded:  # The source may also have rounded onto an end of the base.
+            low, high = jax.lax.stop_gradient(self.base.hull())
+            rounded = ~all_of_row((source > low) & (source < high)) & (value == -jnp.inf)
+            inside &= ~rounded
+        return jnp.where(inside, value, jnp.where(within, VANISHING, -jnp.inf))
 
     def _pull_back(self, bijection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Whether T reaches each row, the row's source, and the terms of the log Jacobian."""

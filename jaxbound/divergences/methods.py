@@ -18,6 +18,7 @@ from jaxbound.divergences import crossings, deterministic, sampling
 from jaxbound.divergences.aligned import half_space
 from jaxbound.divergences.closed_forms import closed_form
 from jaxbound.divergences.integrands import KL, SQUARED_HELLINGER, TV, Integrand
+from jaxbound.divergences.probes import is_curved
 from jaxbound.divergences.problem import Problem, log_densities
 
 METHODS = ("auto", "exact", "quadrature", "qmc", "mc")
@@ -197,8 +198,10 @@ def _finish(
     if any(law.traits.moving for law in laws):
         value = graft(value, value + masses @ jnp.array(integrand.overlap))
     infinite = value > 1e30  # Only a density that has overflowed to "vanishing" gives so much.
+    # Behind a curved transform, it may be only the transform that overflowed.
+    doubted = integrand is KL and is_curved(laws[1]) and value < jnp.inf
     value = jnp.where(infinite, jnp.inf, clamp(value, integrand.low, integrand.high))
-    status = flag(~converged & ~infinite, Status.NOT_CONVERGED)
+    status = flag(jnp.where(infinite, doubted, ~converged), Status.NOT_CONVERGED)
     stderr = jnp.where(infinite, 0, jax.lax.stop_gradient(stderr))
     return Estimate(value, stderr, status, integrand.name, method)
 
@@ -214,5 +217,7 @@ def _by_factors(integrand: Integrand, laws: list[Any], key: Any, options: Option
     value = 1 - (1 - parts.value).prod() if integrand is SQUARED_HELLINGER else parts.value.sum()
     random = parts.method in ("qmc", "mc")
     stderr = jnp.linalg.norm(parts.stderr) if random else parts.stderr.sum()
-    status = jnp.where(value == jnp.inf, 0, merge(parts.status))
+    status = jnp.where(
+        ((parts.value == jnp.inf) & (parts.status == 0)).any(), 0, merge(parts.status)
+    )
     return Estimate(value, jax.lax.stop_gradient(stderr), status, parts.name, parts.method)

@@ -46,7 +46,7 @@ def probe(p: Law, q: Law, x: jax.Array, kinds: jax.Array) -> tuple[jax.Array, ja
     persists = (second > -_LEVEL) & (second - first > -_LEVEL) & (log_ratio[-1] > 1e4)
     # Where log q overflows, the integrand is at least what we see, unless it may be only a curved
     # transform's inverse that did. Then we doubt a tail of p that falls no faster than a power.
-    known = unseen & (b[3:] > VANISHING / 2) if _is_curved(q) else unseen
+    known = unseen & (b[3:] > VANISHING / 2) if is_curved(q) else unseen
     unseen = known | (unseen & (jnp.diff(mass, 2, axis=0) > -_LEVEL))
     diverges = (persists & known[-1]) | (known & (integrand > math.log(VAST))).any(0)
     diverges &= mass[-1] < mass[0]
@@ -54,9 +54,10 @@ def probe(p: Law, q: Law, x: jax.Array, kinds: jax.Array) -> tuple[jax.Array, ja
     return outside.any() | diverges.any(), jnp.exp(squares.max())
 
 
-def _is_curved(law: Law) -> bool:
+def is_curved(law: Law) -> bool:
+    """Whether `law` has a transform that is not affine."""
     return any(
         not isinstance(unbox(image.bijection), AffineTransform | LowerCholeskyAffine)
-        or _is_curved(image.base)
+        or is_curved(image.base)
         for image in images_in(law)
     )

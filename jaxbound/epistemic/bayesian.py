@@ -33,6 +33,9 @@ def parameter_convergence(
         key: A random key, for parameters in several dimensions.
         num_samples: The budget of points.
     """
+    names = [getattr(d, "_names", None) for d in (posterior, best)]
+    if all(names) and names[0] != names[1]:
+        raise ValueError(f"posterior has the columns {names[0]}, but best has {names[1]}.")
     found = tv(posterior, best, key=key, num_samples=num_samples)
     if found.value.ndim:
         raise ValueError(

@@ -17,16 +17,16 @@ from jaxbound.distributions.finite import Table
 from jaxbound.distributions.law import Law
 from jaxbound.distributions.mixture import working_dtype
 from jaxbound.divergences.bins import log_bin_masses
-from jaxbound.epistemic.histograms import as_edges
+from jaxbound.epistemic.histograms import as_cuts, as_edges
 from jaxbound.epistemic.tasks import Tasks
 
 
 def shared_edges(source: Tasks, target: Tasks | None) -> Any:
     """The bin edges of the tasks, or None. Source and target must agree on them."""
     if target is None:
-        return source.edges
+        return source.cuts
     _require_same_outcomes(source, target)
-    a, b = source.edges, target.edges
+    a, b = source.cuts, target.cuts
     if a is None or b is None:
         return b if a is None else a
     if a.shape != b.shape or (
@@ -108,7 +108,8 @@ def binned(distribution: dist.Distribution, edges: Any) -> dist.Distribution:
     """
     if edges is None:
         return distribution
-    edges = as_floats("edges", as_edges("edges", edges) if is_concrete(edges) else edges, ndim=1)
+    cuts = as_cuts(as_edges("edges", edges)) if is_concrete(edges) else edges
+    edges = as_floats("edges", cuts, ndim=1)
     logits = _logits(box_distribution("distribution", distribution), edges)
     return dist.CategoricalLogits(logits, validate_args=False)
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxbound.core.checks import GENERATOR
 from jaxbound.core.gradients import refuse_gradient
 from jaxbound.distributions.batch import Batch, common_shape, map_members
 from jaxbound.distributions.blend import Blend
@@ -28,7 +29,7 @@ MOST_ENTRIES = 2**28
 
 def key_or_fixed(key: jax.Array | None) -> jax.Array:
     """A key for randomness that only places integration points or simulates a reference."""
-    return jax.random.key(0) if key is None else key
+    return jax.random.key(0, impl=GENERATOR) if key is None else key
 
 
 def as_blends(boxed: Box) -> Batch:

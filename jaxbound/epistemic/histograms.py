@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from jaxbound.core import whole_number
+from jaxbound.core import as_floats, whole_number
 from jaxbound.epistemic.columns import codes, numbers, require_rows
 
 MOST_CELLS = 10**8
@@ -41,21 +41,25 @@ def tally(values: Any, groups: Any, bins: Any, categories: Any) -> Tally:
     return Tally(labels, edges, categories, cells, counts)
 
 
-def too_alike(a: np.ndarray, b: np.ndarray) -> bool:
+def too_alike(a: np.ndarray, b: np.ndarray, labels: np.ndarray) -> bool:
     """Whether more rows of two tables of counts agree than independent histograms would.
 
-    No law gives a histogram more often than its own shares do. If those chances add up to c over
-    some rows, m or more of them agree with a probability of at most cᵐ/m!. We ask that of each row
-    alone and of all together, and err under once in 500 times.
+    A row of `a` is compared with its peers in `b`, which have its size and its label. `labels` has
+    a code for each row of both. No law gives a histogram more often than its own shares do. If
+    those chances add up to c over all peers, m or more agree with a probability of at most cᵐ/m!.
+    We ask that of each row alone and of all together, and err under once in 500 times.
     """
-    if a.shape != b.shape:
-        return False
-    comparable = a.sum(1) == b.sum(1)
-    a, same = a[comparable], (a == b).all(1)[comparable]
-    n, m = a.sum(1), same.sum()
-    chances = np.exp(gammaln(n + 1) + (xlogy(a, a / n[:, None]) - gammaln(a + 1)).sum(1))
-    together = xlogy(m, chances.sum()) - gammaln(m + 1) < np.log(1e-3)
-    return bool(together or (same & (chances * len(a) < 1e-3)).any())
+    both, split = np.vstack([a, b]), len(a)
+    groups, kinds = (
+        np.unique(np.column_stack([labels, rows]), axis=0, return_inverse=True)[1]
+        for rows in (both.sum(1), both)
+    )
+    peers = np.bincount(groups[split:], minlength=len(both))[groups[:split]]
+    n, m = a.sum(1), np.isin(kinds[split:], kinds[:split]).sum()
+    own = np.exp(gammaln(n + 1) + (xlogy(a, a / n[:, None]) - gammaln(a + 1)).sum(1))
+    together = xlogy(m, own @ peers) - gammaln(m + 1) < np.log(1e-3)
+    rare = own * peers * np.count_nonzero(peers) < 1e-3
+    return bool(together or (rare & np.isin(kinds[:split], kinds[split:])).any())
 
 
 def quantile_edges(values: Any, bins: int) -> np.ndarray:
@@ -79,6 +83,13 @@ def as_edges(name: str, edges: Any) -> np.ndarray:
     if len(edges) == 0 or (np.diff(edges) <= 0).any():
         raise ValueError(f"{name} must be the interior edges, strictly increasing; got {edges}.")
     return edges
+
+
+def as_cuts(edges: np.ndarray) -> np.ndarray:
+    """Edges that leave each whole number in its bin when JAX rounds them to its own floats."""
+    seen = as_floats("edges", edges)
+    step = np.maximum(np.spacing(np.abs(seen)), np.finfo(seen.dtype).tiny)
+    return np.where((seen < edges) & (seen % 1 == 0), seen + step, edges)
 
 
 def _bin_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:

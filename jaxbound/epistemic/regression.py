@@ -32,7 +32,7 @@ class NormalInverseGamma(dist.Distribution):
     It is a distribution over the vector (β, log σ²), so `parameter_convergence` takes two of them.
 
     Args:
-        loc: The d prior means of β.
+        loc: The d prior means of β. A pandas series of them can name the columns.
         covariance: V, a d × d matrix, or a number that multiplies the identity.
         concentration: The shape of the inverse gamma distribution.
         rate: Its scale.
@@ -64,6 +64,8 @@ class NormalInverseGamma(dist.Distribution):
         scale_tril: Any = None,
     ):
         self.loc = as_floats("loc", loc, ndim=1)
+        if hasattr(loc, "iloc") and all(isinstance(name, str) for name in loc.index):
+            self._names = tuple(loc.index)
         self.concentration = as_floats("concentration", concentration, ndim=0)
         self.rate = as_floats("rate", rate, ndim=0)
         size = len(self.loc)
@@ -91,8 +93,8 @@ class NormalInverseGamma(dist.Distribution):
     def update(self, x: Any, y: Any, *, learn_variance: bool = True) -> "NormalInverseGamma":
         """The posterior after rows `x`, n × d, with outcomes `y`. No intercept is added.
 
-        Later tables with the same column names are matched by name, here and in `predictive`. The
-        names are forgotten on the way into or out of `jit`, and columns are then read in order.
+        Later tables are matched by column name, here and in `predictive`. The names do not survive
+        `jit`, `device_get` or any other function of pytrees. Columns are then read in order.
 
         With `learn_variance=False` the distribution of σ² stays as it is. That is the paper's
         learner, for whom it describes how σ² varies between tasks.
@@ -116,9 +118,11 @@ class NormalInverseGamma(dist.Distribution):
         return posterior
 
     def _in_order(self, x: Any) -> Any:
-        if self._names and set(column_names(x) or ()) == set(self._names):
-            return {n: x[n] for n in self._names} if isinstance(x, Mapping) else x[[*self._names]]
-        return x if column_names(x) else columns.by_label(x, self._names)
+        if not (self._names and (names := column_names(x))):
+            return columns.by_label("x", x, self._names)
+        if set(names) != set(self._names):
+            raise ValueError(f"x must have the columns {[*self._names]}, but has {[*names]}.")
+        return {n: x[n] for n in self._names} if isinstance(x, Mapping) else x[[*self._names]]
 
     def predictive(self, x: Any) -> dist.Distribution:
         """The Student-t distribution of y at `x`, whose last axis has d entries."""

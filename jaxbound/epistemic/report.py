@@ -79,7 +79,7 @@ def scope(d: "Decomposition") -> list[str]:
     if tasks.counts is not None:
         notes.append("Tasks are histograms, so errors include the sampling noise of their rows.")
     if tasks.covariates is not None:
-        notes.append("These results are about each task's fitted model.")
+        notes.append("These results are about each task's fitted model, and include its noise.")
     if tasks.barycenter.batch_shape:
         count = np.prod(tasks.barycenter.batch_shape)
         notes.append(f"Distances are averaged over {count} covariate points.")

@@ -210,7 +210,9 @@ def _boundedness(boxed: Box) -> Boundedness:
             second = _least_mass(probs, weights)
         elif cells.is_integer([batch.law]):
             points, (low, high) = math.prod(batch.shape), batch.map(lambda law: law.hull())
-            probs = points * cells.masses([batch], jax.random.key(0), 4 * _MOST_COUNTS * points)
+            probs = points * cells.masses(
+                [batch], cells.key_or_fixed(None), 4 * _MOST_COUNTS * points
+            )
             second = jnp.where((high - low < _MOST_COUNTS).all(), _least_mass(probs, weights), 0)
         first = jnp.minimum(jnp.where(weights > 0, weights, 1).min(), 1 - weights.max())
         return Boundedness(*(spoil(b, ~cells.all_valid(batch), batch.law) for b in (first, second)))

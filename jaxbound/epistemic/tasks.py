@@ -49,6 +49,7 @@ class Tasks:
     """
 
     edges: Any = None
+    cuts: Any = None  # The edges, as JAX must be given them.
     counts: Any = None
     effective_counts: Any = None  # If rows have weights: unweighted counts that are as noisy.
     covariates: Any = None
@@ -64,7 +65,9 @@ class Tasks:
     ):
         self.labels = None if labels is None else columns.plain(labels)
         if weights is not None:
-            weights = as_floats("weights", columns.by_label(weights, self.labels), ndim=1)
+            weights = as_floats(
+                "weights", columns.by_label("weights", weights, self.labels), ndim=1
+            )
         self.barycenter = Mixture(components, weights)
         self.population = bool(population)
         if self.labels is not None and len(self.labels) != len(self):
@@ -106,6 +109,7 @@ class Tasks:
         shares = dist.Categorical(probs=tally.counts / sizes[:, None], validate_args=False)
         tasks = cls(shares, _weights(weights, sizes), population=population)
         tasks.labels, tasks.edges, tasks.categories, _, tasks.counts = tally
+        tasks.cuts = None if tally.edges is None else histograms.as_cuts(tally.edges)
         return tasks
 
     @classmethod
@@ -212,7 +216,8 @@ class Tasks:
             raise ValueError(f"weights must have shape ({len(self)},), not {np.shape(weights)}.")
         tasks = copy.copy(self)
         tasks.barycenter = copy.copy(self.barycenter)
-        tasks.barycenter._weights = jax.numpy.asarray(columns.by_label(weights, self.labels), float)
+        weights = columns.by_label("weights", weights, self.labels)
+        tasks.barycenter._weights = jax.numpy.asarray(weights, float)
         return tasks
 
     def __len__(self) -> int:
@@ -226,15 +231,16 @@ class Tasks:
         return table(f"{len(self)} tasks, {kind}", rows)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        arrays = self.barycenter, self.edges, self.counts, self.effective_counts, self.covariates
+        arrays = self.barycenter, self.cuts, self.counts, self.effective_counts, self.covariates
         return arrays, (self.population, self.labels, self.categories)
 
     @classmethod
     def tree_unflatten(cls, settings: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Tasks":
         tasks = object.__new__(cls)
-        tasks.barycenter, tasks.edges, tasks.counts, tasks.effective_counts, tasks.covariates = (
+        tasks.barycenter, tasks.cuts, tasks.counts, tasks.effective_counts, tasks.covariates = (
             arrays
         )
+        tasks.edges = tasks.cuts
         tasks.population, tasks.labels, tasks.categories = settings
         return tasks
 
@@ -254,10 +260,13 @@ def share_tasks(a: Tasks, b: Tasks) -> bool:
         return True
     if any(t.counts is None or t.labels is None or not is_concrete(t.counts) for t in (a, b)):
         return False
-    places = {label: i for i, label in enumerate(b.labels or ())}
-    pairs = [(i, places[label]) for i, label in enumerate(a.labels or ()) if label in places]
-    first, second = np.reshape(pairs, (-1, 2)).astype(int).T
-    return histograms.too_alike(np.asarray(a.counts)[first], np.asarray(b.counts)[second])
+    if a.counts.shape[1] != b.counts.shape[1]:
+        return False
+    codes: dict[Any, int] = {}
+    labels = np.array([codes.setdefault(x, len(codes)) for t in (a, b) for x in t.labels or ()])
+    # Equal labels make a likeness more telling, but a task may also have been given a new one.
+    counts = np.asarray(a.counts), np.asarray(b.counts)
+    return any(histograms.too_alike(*counts, given) for given in (labels, 0 * labels))
 
 
 def _weights(kind: str, sizes: np.ndarray) -> np.ndarray | None:

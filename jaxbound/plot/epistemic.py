@@ -27,7 +27,8 @@ def decomposition(d: Decomposition, delta: float = 0.1, *, ax: "Axes | None" = N
     terms = {name: float(value) for name, value in report.contributions(d).items()}
     margin = float(d.margin(delta))
     right = 1.03 * max(errors.max(), sum(terms.values()), min(margin, 1), 1e-3)
-    shares, *_ = ax.hist(errors, list(np.linspace(0, right, 41)), weights=weights, color="0.7")
+    edges = np.linspace(0, min(right, 1), 41).tolist()
+    shares, *_ = ax.hist(errors.clip(0, 1), edges, weights=weights, color="0.7")
     top, left = float(np.max(shares)), 0.0
     for name, width in terms.items():
         label = f"{'mean T' if name == 'T' else name} = {width:.3f}"

@@ -13,10 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbound.core.checks import GENERATOR
 from jaxbound.sweeps.axes import Axis
-
-# Always Threefry: under vmap, the other generators' draws depend on the rest of the batch.
-GENERATOR = "threefry2x32"
 
 
 def seed_bits(seed: list[int]) -> np.ndarray:

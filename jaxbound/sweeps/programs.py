@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxbound.core import wraps_round
+from jaxbound.core.checks import GENERATOR
 from jaxbound.sweeps.axes import Axis, label_of
 from jaxbound.sweeps.jaxprs import constants_digest, is_key
-from jaxbound.sweeps.keys import GENERATOR
 from jaxbound.sweeps.overflow import check_integers
 
 MOST_PROGRAMS = 5_000

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxbound.core import import_extra, need_key, whole_number
+from jaxbound.core import import_extra, whole_number
+from jaxbound.core.checks import read_key
 from jaxbound.sweeps.axes import read_grid
 from jaxbound.sweeps.chunks import Runner
 from jaxbound.sweeps.hosts import Hosts
@@ -78,7 +79,7 @@ def sweep(
     import_extra("xarray", "sweeps")  # Before the work, and not after it.
     if not callable(fn):
         raise ValueError(f"fn must be a function, but got {fn!r}.")
-    key = need_key(key, "run a sweep")
+    key = read_key(key, "run a sweep")
     replicates = whole_number("replicates", replicates)
     memory = None if memory is None else whole_number("memory", memory)
     folder = None if path is None else _folder(path)

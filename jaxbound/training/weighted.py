@@ -41,7 +41,7 @@ class WeightedSource:
     def of_tasks(cls, source: Tasks, weights: Any) -> "WeightedSource":
         """One weight for each task: its density among target tasks over that among source tasks."""
         source = require_tasks("source", source)
-        weights = _read_weights(by_label(weights, source.labels), len(source), "task")
+        weights = _read_weights(by_label("weights", weights, source.labels), len(source), "task")
         if is_concrete(weights, source.weights) and not weights @ np.asarray(source.weights) > 0:
             raise ValueError("weights are zero on every task.")
         return cls(source, weights, None)

@@ -417,3 +417,24 @@ def test_a_subclass_with_its_own_density_is_refused():
 
     with pytest.raises(TypeError, match="overrides"):
         jb.kl(Shifted([D.Normal()]), D.Normal())
+
+
+def test_draws_do_not_claim_a_gradient():
+    with pytest.raises(NotImplementedError):
+        jb.Mixture(D.Normal(np.zeros(2))).rsample(KEY)
+
+
+@pytest.mark.parametrize("family", [D.Laplace, lambda loc: D.AsymmetricLaplace(loc, 1.0, 2.0)])
+def test_second_derivatives_beside_a_corner(family):
+    components, x = family(np.array([0.0, 3.0])), np.array([1e-5, -1e-4, 1e-3, 0.5])
+
+    def bends(log_prob):
+        return np.asarray(jax.jit(jax.vmap(jax.hessian(log_prob)))(x))
+
+    expected = bends(lambda x: jax.nn.logsumexp(components.log_prob(x)))
+    assert bends(jb.Mixture(components).log_prob) == approx(expected, abs=1e-5)
+
+
+def test_keys_of_another_generator():
+    draws = jb.Mixture([D.Poisson(3.0)]).sample(jax.random.key(0, impl="rbg"), (5000,))
+    assert stats.ttest_1samp(np.asarray(draws), 3).pvalue > 1e-3

@@ -213,3 +213,16 @@ def test_sampled_kl_is_finite_on_a_stretched_box():
     estimate = jb.kl(p, D.Uniform(low, high).to_event(1), key=jax.random.key(0))
     each = -special.betaln(2, 2) + 2 * (special.digamma(2) - special.digamma(4))
     assert abs(estimate.value - 3 * each) < 4 * estimate.stderr < 0.02
+
+
+def test_an_end_that_an_optimiser_moves():
+    p = D.TruncatedNormal(jnp.zeros(()), jnp.ones(()), low=jnp.array(0.5))
+    slopes = jax.grad(lambda p: jb.kl(p, D.Normal()).value)(p)
+    assert float(slopes.low) == approx(stats.norm.pdf(0.5) / stats.norm.sf(0.5), rel=1e-4)
+
+
+def test_shared_ends_in_float32_while_jax_has_64_bits():
+    ends = np.float32(1), np.float32(10)
+    with jax.enable_x64(True):
+        found = float(jb.kl(D.LogUniform(*ends), D.Uniform(*ends)))
+    assert found == approx(np.log(9) - stats.loguniform(1, 10).entropy(), abs=1e-5)

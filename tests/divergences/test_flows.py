@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import numpyro.distributions as D
 import pytest
+from flax import nnx
 from numpyro.distributions import flows
 from numpyro.distributions import transforms as T
 from pytest import approx
@@ -144,3 +145,40 @@ def test_sampling_at_vast_counts():
     assert abs(found.value - (2 * stats.norm.cdf(0.5) - 1)) < 4 * found.stderr
     found = jb.entropy(D.Multinomial(10**8, np.float32([0.1, 0.2, 0.7])), key=KEY)
     assert abs(found.value - np.log(2 * np.pi * np.e * 1e8 * 0.014**0.5)) < 4 * found.stderr
+
+
+def test_the_log_of_a_positive_variable():
+    def log_of(d):
+        return D.TransformedDistribution(d, T.ExpTransform().inv)
+
+    assert float(jb.kl(D.Normal(), log_of(D.LogNormal()))) == approx(0, abs=1e-6)
+    expected = 2 * np.exp(0.5) - np.log(4) - stats.norm.entropy()
+    assert float(jb.kl(D.Normal(), log_of(D.InverseGamma(3.0, 2.0)))) == approx(expected, abs=1e-5)
+    # This one is 0.0267, but p has mass where exp overflows.
+    assert jb.kl(D.StudentT(5.0), log_of(D.HalfCauchy())).status == jb.Status.NOT_CONVERGED
+
+
+def test_a_rotation_of_a_standard_normal():
+    base = D.Normal(ZEROS).to_event(1)
+    if not hasattr(T, "DiscreteCosineTransform"):
+        pytest.skip("This numpyro has no cosine transform.")
+    rotated = D.TransformedDistribution(base, T.DiscreteCosineTransform())
+    assert float(jb.tv(rotated, base, key=KEY, num_samples=256)) == approx(0, abs=1e-5)
+
+
+def test_a_method_of_a_module_whose_weights_change():
+    class Drift(nnx.Module):
+        def __init__(self, pull):
+            self.pull = nnx.Param(jax.numpy.array(pull))
+
+        def step(self, x, t):
+            return -self.pull[...] * x, 1.0
+
+    def tv(*drifts):
+        paths = (D.EulerMaruyama(np.linspace(0, 1, 3), d.step, D.Normal()) for d in drifts)
+        return float(jb.tv(*paths, key=KEY, num_samples=256))
+
+    drift, other = Drift(1.0), Drift(1.0)
+    assert tv(drift, other) == 0
+    drift.pull[...] = 3.0
+    assert tv(drift, other) == tv(Drift(3.0), other) > 0.3

@@ -6,6 +6,7 @@ import matplotlib.figure
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro.contrib.module import random_nnx_module
 from numpyro.infer.autoguide import AutoLaplaceApproximation, AutoNormal
@@ -256,3 +257,15 @@ def test_the_learner_keeps_its_density_after_ten_million_rows():
     learner = jb.NormalInverseGamma(np.zeros(1), 1.0, 5e6, 5e6)
     exact = stats.invgamma.logpdf(1, 5e6, scale=5e6) + stats.norm.logpdf(0)
     assert learner.log_prob(np.zeros(2)) == pytest.approx(exact, abs=1e-4)
+
+
+def test_regression_refuses_columns_with_other_names():
+    x, y = pd.DataFrame({"a": [1.0, 0.0], "b": [0.0, 1.0]}), [4.0, 0.0]
+    prior = jb.NormalInverseGamma(np.zeros(2))
+    posterior = prior.update(x, y)
+    with pytest.raises(ValueError, match="must have the columns"):
+        posterior.predictive(x.rename(columns={"a": "A"}))
+    with pytest.raises(ValueError, match="posterior has the columns"):
+        jb.parameter_convergence(posterior, prior.update(x[["b", "a"]], y), key=KEY)
+    named = jb.NormalInverseGamma(pd.Series({"b": 6.0, "a": 0.0})).update(x, y)
+    np.testing.assert_allclose(named.predictive(x).loc, [2, 3], 1e-6)

@@ -220,3 +220,25 @@ def intervals(sources, targets, p):
         return jb.bootstrap(finite.categorical(p), *sides, key=key, replicates=200)
 
     return jax.vmap(one)(sources, targets, jax.random.split(jax.random.key(0), len(sources)))
+
+
+@pytest.mark.parametrize("excess", [1e-14, 1e-7])
+def test_an_edge_just_above_a_count(excess):
+    counts, edges = np.random.default_rng(0).poisson(4, 40_000), np.array([0, 4]) + excess
+    tasks = jb.Tasks.from_data(counts, np.arange(len(counts)) % 2, bins=edges)
+    expected = np.diff([0, *stats.poisson(4).cdf([0, 4]), 1])
+    np.testing.assert_allclose(jb.binned(dist.Poisson(4.0), tasks.edges).probs, expected, 1e-5)
+    for decompose in (jb.decompose, jax.jit(jb.decompose)):
+        assert decompose(dist.Poisson(4.0), tasks).mean_error < 0.01
+
+
+def test_weights_whose_index_only_looks_like_the_labels():
+    def weigh(index):
+        weights = pd.Series([1.0, 2.0, 5.0], index)
+        return jb.Tasks(dist.Normal(np.zeros(3)), weights, labels=[1, 2, 10]).weights * 8
+
+    for index in (["1", "10", "2"], [10, 2, 3]):
+        with pytest.raises(ValueError, match="looks like the labels"):
+            weigh(index)
+    assert weigh([10, 2, 1]).tolist() == [5, 2, 1]
+    assert weigh(None).tolist() == weigh([7, 4, 9]).tolist() == [1, 2, 5]

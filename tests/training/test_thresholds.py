@@ -107,6 +107,8 @@ def test_shared_tasks_are_told_from_histograms_that_agree_by_chance():
     assert not any(share_tasks(coins[0], other) for other in coins[1:])
     assert share_tasks(coins[0], copy.copy(coins[0]))
     dice, others = rng.integers(12, size=(2, 1500))
+    renamed = jb.Tasks.from_data(dice, (groups + 1) % 50, categories=range(12))
+    assert share_tasks(tasks(dice), renamed) and not share_tasks(tasks(others), renamed)
     groups[:3] = 50, 51, 52  # Groups of one row often agree, and must not hide the one that counts.
     assert share_tasks(tasks(dice), tasks(np.where(groups == 7, dice, others)))
     source = jb.WeightedSource.of_tasks(coins[0], np.ones(50))
