@@ -40,6 +40,22 @@ def gamma_mixture(n):
     return log_density(components, uniform(2, 0.1, 12, n))
 
 
+@case("Mixture.log_prob (300 negative binomials)", 50, 5000, "points", "numpyro", costly=True)
+def count_mixture(n):
+    components = dist.NegativeBinomial2(uniform(0, 5, 60, 300), uniform(1, 1, 9, 300))
+    return log_density(components, np.floor(uniform(2, 0, 13, n) ** 2))
+
+
+@case("Mixture.log_prob (300 normals for each row)", 20, 1000, "rows", "numpyro", costly=True)
+def row_mixtures(n):
+    def plain(components, x):
+        return jax.nn.logsumexp(components.log_prob(x), 0) - np.log(300)
+
+    components = dist.Normal(uniform(0, -2, 2, 300, n), uniform(1, 0.5, 2, 300, 1))
+    x = jnp.asarray(uniform(2, -3, 3, n))
+    return Job(jb.Mixture.log_prob, (jb.Mixture(components), x), compiled(plain, components, x))
+
+
 @case("Mixture.sample", 1000, 50_000, "draws", "numpyro", ("eager", "jit"), costly=True)
 def mixture_draws(n):
     params, weights = (uniform(0, -2, 2, 300), uniform(1, 0.5, 2, 300)), uniform(2, 0, 1, 300)

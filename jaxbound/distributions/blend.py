@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbound.core import result, static
 from jaxbound.core.gradients import graft, hold_if, safe_log
-from jaxbound.distributions.finite import Table, pick
+from jaxbound.distributions.finite import Table, normalised, pick
 from jaxbound.distributions.forms import elliptical, elliptical_name, with_form, within_range
 from jaxbound.distributions.kernels import log_add, map_blocks, summed_blocks
 from jaxbound.distributions.law import Law, Traits, each, take
@@ -53,9 +53,7 @@ class Blend(Law):
             atoms=None if None in counts else sum(count or 0 for count in counts),
             refusal=max(part.refusal for part in parts),
         )
-        # Dividing by a NaN marks negative weights as invalid, even when all of them are negative.
-        total = jnp.where((weights >= 0).all(-1), weights.sum(-1), jnp.nan)
-        return Blend(traits, tuple(stacks), weights / total[..., None], tuple(sizes), dtype, False)
+        return Blend(traits, tuple(stacks), normalised(weights), tuple(sizes), dtype, False)
 
     def parts(self) -> list[tuple[Law, jax.Array]]:
         """Each stack with its weights."""

@@ -21,11 +21,8 @@ class Table(Law):
 
     @staticmethod
     def from_probs(probs: jax.Array) -> "Table":
-        # Dividing by a NaN marks negative entries as invalid, even when all of them are negative.
-        total = jnp.where(
-            (probs >= 0).all(-1, keepdims=True), probs.sum(-1, keepdims=True), jnp.nan
-        )
-        return Table(Table._traits(probs), probs / total, safe_log(probs / total))
+        probs = normalised(probs)
+        return Table(Table._traits(probs), probs, safe_log(probs))
 
     @staticmethod
     def from_logits(logits: jax.Array) -> "Table":
@@ -44,7 +41,9 @@ class Table(Law):
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         index = jnp.clip(x, 0, len(self.probs) - 1).astype(jnp.int32)
-        return self._of_kind(kind, jnp.where(index == x, self.log_probs[index], -jnp.inf))
+        logs = self.log_probs  # A selection is vectorised, and a gather is not.
+        found = jnp.where(index == 0, logs[0], logs[-1]) if len(logs) <= 2 else logs[index]
+        return self._of_kind(kind, jnp.where(index == x, found, -jnp.inf))
 
     def draw(self, uniforms: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._tagged(pick(self.probs, uniforms[0]))
@@ -80,6 +79,12 @@ class Point(Law):
 
     def atoms(self) -> tuple[jax.Array, jax.Array]:
         return self.at[None], jnp.ones(1)
+
+
+def normalised(weights: jax.Array, axis: int = -1) -> jax.Array:
+    """`weights` scaled to sum to one, or NaN if any is negative, even when all of them are."""
+    valid = (weights >= 0).all(axis, keepdims=True)
+    return weights / jnp.where(valid, weights.sum(axis, keepdims=True), jnp.nan)
 
 
 def sum_outcomes(term: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxbound.core.gradients import graft
 from jaxbound.core.log_gamma import log_gamma
 from jaxbound.distributions.law import VAST
+from jaxbound.distributions.tails import log_student_peak
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 _FALL = 36  # An integrand is followed until its log has fallen by this much.
@@ -41,6 +42,15 @@ def _binomial(d: Any, k: jax.Array) -> jax.Array:
     rest = d.total_count - k
     failures = rest * jnp.log1p(jnp.where(rest == 0, 0, -d.probs))
     return _log_ways(k, rest) + _log_power(d.probs, k) + failures
+
+
+def _binomial_logits(d: Any, k: jax.Array) -> jax.Array:
+    rest, logits = d.total_count - k, 1.0 * d.logits
+    # Only the count on the less likely side pays the log odds.
+    against = jnp.where(logits < 0, k, rest)
+    odds = jnp.where(logits < 0, logits, -logits)
+    likely = d.total_count * jnp.log1p(jnp.exp(odds))
+    return _log_ways(k, rest) + against * jnp.where(against == 0, 0, odds) - likely
 
 
 def _multinomial(d: Any, k: jax.Array) -> jax.Array:
@@ -76,14 +86,28 @@ def _beta(d: Any, x: jax.Array) -> jax.Array:
     return left + right - log_beta(1.0 * a, 1.0 * b)
 
 
+def _gamma(d: Any, x: jax.Array) -> jax.Array:
+    a = 1.0 * d.concentration
+    power = (a - 1) * jnp.log(jnp.where((x == 0) & (a == 1), 1, x))
+    return power - d.rate * x + (a * jnp.log(1.0 * d.rate) - log_gamma(a))
+
+
+def _student(d: Any, x: jax.Array) -> jax.Array:
+    fall = (d.df + 1) / 2 * jnp.log1p(((x - d.loc) / d.scale) ** 2 / d.df)
+    return log_student_peak(d.df / 2) - jnp.log(1.0 * d.scale) - fall
+
+
 FORMULAS: dict[str, Callable[[Any, jax.Array], jax.Array]] = {
     "Beta": _beta,
     "BetaBinomial": _beta_binomial,
     "BetaNegativeBinomial": lambda d, k: _log_multisets(d.n, k) + _beta_moment(d, k, d.n),
+    "BinomialLogits": _binomial_logits,
     "BinomialProbs": _binomial,
+    "Gamma": _gamma,
     "GammaPoisson": _gamma_poisson,
     "MultinomialProbs": _multinomial,
     "Poisson": lambda d, k: _log_power(d.rate, k) - log_gamma(k + 1) - d.rate,
+    "StudentT": _student,
 }
 
 

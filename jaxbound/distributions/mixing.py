@@ -130,6 +130,15 @@ def _by_peaks(dtype: str, form: Form, presence: jax.Array, points: Any) -> jax.A
     return form.finish(out.astype(presence.dtype), points)
 
 
+def log_mix_columns(logs: jax.Array, weights: jax.Array) -> jax.Array:
+    """log Σₖ weightsₖ exp(logsₖ) over the first axis. Each column may have its own weights."""
+    offsets, presence = split_weights(weights)
+    logs += offsets
+    peak = _present(logs, presence).max(0)
+    total = unfused((presence * _shares(logs, peak, logs.dtype.name)).sum(0))
+    return peak + jnp.log(jnp.where((jnp.abs(peak) > VAST) & ~jnp.isnan(total), 1, total))
+
+
 def _present(logs: jax.Array, presence: jax.Array) -> jax.Array:
     ceiling = jnp.where(presence > 0, jnp.inf, -jnp.inf).astype(logs.dtype)
     return jnp.minimum(jax.lax.stop_gradient(logs), ceiling)

@@ -1,6 +1,5 @@
 """Mixtures and posterior predictives, as numpyro distributions."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,18 +12,16 @@ from numpyro.distributions import Distribution, constraints
 
 from jaxbound.core import NON_NEGATIVE, Rule, Status, as_floats, is_concrete, need_key
 from jaxbound.core.devices import tuning
-from jaxbound.core.gradients import graft, spoil
 from jaxbound.core.one_pass import summed_in_float64
 from jaxbound.core.staging import in_float64
-from jaxbound.distributions import members, supports
-from jaxbound.distributions.batch import Batch, common_shape, map_members
-from jaxbound.distributions.blend import Blend
+from jaxbound.distributions import members, pointwise, rowwise, supports
+from jaxbound.distributions.batch import Batch, common_shape
 from jaxbound.distributions.boxes import Box, Sealed, box, box_distribution, group_alike, unbox
 from jaxbound.distributions.convert import as_laws, blend, stacked_laws
 from jaxbound.distributions.draws import uniform
 from jaxbound.distributions.family import with_corners
 from jaxbound.distributions.kernels import block_size
-from jaxbound.distributions.law import ATOM, VANISHING, Law, all_of_row
+from jaxbound.distributions.law import ATOM, Law
 
 _SOME_WEIGHT = Rule(lambda total: total > 0, "positive, since they cannot all be zero")
 
@@ -167,9 +164,12 @@ class Mixture(Distribution):
 
     def as_blend(self, dtype: str) -> Batch:
         """The mixture as laws, with its components side by side as in `positions`."""
+        stacks, weights = self._side_by_side(dtype)
+        return blend([s.first_axis_last() for s in stacks], jnp.moveaxis(weights, 0, -1), dtype)
+
+    def _side_by_side(self, dtype: str) -> tuple[list[Batch], jax.Array]:
         weights = self._weights if self._order is None else self._weights[np.array(self._order)]
-        stacks = _component_laws(self._stacks, self._stacked, dtype)
-        return blend(stacks, jnp.moveaxis(weights, 0, -1), dtype)
+        return _component_laws(self._stacks, self._stacked, dtype), weights
 
 
 def mixture_of_draws(
@@ -221,7 +221,7 @@ def _component_laws(stacks: Sealed, stacked: bool, dtype: str) -> list[Batch]:
             "components must have a leading batch axis with at least one entry, but has batch "
             f"shape {batches[0].shape}. For a single distribution, pass a list: [components]."
         )
-    return [batch.first_axis_last() for batch in batches]
+    return batches
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -229,7 +229,7 @@ def _inspect(stacks: Sealed, stacked: bool) -> tuple[jax.Array, Any]:
     """Whether each component is valid, and the mixture's traits and batch shape."""
 
     def inspect(stacks: Sealed) -> Any:
-        batches = _component_laws(stacks, stacked, "float64")
+        batches = [b.first_axis_last() for b in _component_laws(stacks, stacked, "float64")]
         valid = [b.map(lambda law: law.valid()).reshape(-1, b.shape[-1]).all(0) for b in batches]
         whole = blend(batches, jnp.ones(sum(map(len, valid))), "float64")
         return jnp.concatenate(valid), Batch(Law(whole.law.traits), whole.shape)
@@ -242,49 +242,26 @@ def _on_laws(function: Callable[..., Any], mixture: Mixture, *args: Any) -> Any:
     return in_float64(lambda m, *args: function(as_laws(m, dtype), *args), box(mixture), *args)
 
 
-def _over_points(function: Callable[..., jax.Array], batch: Batch, x: jax.Array) -> Any:
-    """`function(law, points)` for each law, at the points that broadcast against it."""
-    event_shape = batch.law.traits.event_shape
-    shape = common_shape(value=x.shape[: x.ndim - len(event_shape)], mixture=batch.shape)
-    sizes = (1,) * (len(shape) - len(batch.shape)) + batch.shape
-    own = [axis for axis, size in enumerate(sizes) if size != 1]
-    batch = batch.reshape(tuple(sizes[axis] for axis in own))
-    x = jnp.moveaxis(jnp.broadcast_to(x, shape + event_shape), own, range(len(own)))
-    layout = x.shape[: len(shape)]
-    count = math.prod(layout[len(own) :])
-    if math.prod(shape) == 0:
-        return jnp.zeros(shape)
-
-    def member(law: Law, x: jax.Array) -> jax.Array:
-        missing = jnp.where(all_of_row(x == x), 0, jnp.nan)
-        return spoil(function(law, x), ~law.valid(), law) + missing
-
-    cost = count * max(leaf.size for leaf in jax.tree.leaves(batch.law)) // math.prod(batch.shape)
-    x = x.reshape(*batch.shape, count, *event_shape)
-    out = map_members(member, [batch], x, group=tuning().block // cost)
-    return jnp.moveaxis(out.reshape(layout), range(len(own)), own)
-
-
 @jax.jit
 def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
-    def log_prob(law: Law, x: jax.Array) -> jax.Array:
-        *others, out = (law.log_density(x, kind) for kind in sorted(law.traits.kinds))
-        for other in others:
-            out = jnp.where(out > -jnp.inf, out, other)
-        return graft(jnp.where(out <= VANISHING, -jnp.inf, out), out)
+    def by_row(boxed: Box, x: jax.Array) -> jax.Array:
+        stacks, weights = with_corners(unbox(boxed)._side_by_side(dtype))
+        return rowwise.log_prob(stacks, weights, x, dtype)
 
-    def summed(law: Law, x: jax.Array) -> jax.Array:
-        if isinstance(law, Blend) and len(law.stacks) == len(law.traits.kinds) == 1:
-            law = dataclasses.replace(law, summed=True)
-        return log_prob(law, x)
+    def run(summed: bool, boxed: Box, x: jax.Array) -> jax.Array:
+        log_prob = functools.partial(pointwise.log_prob, summed=summed)
+        return pointwise.over_points(log_prob, with_corners(as_laws(boxed, dtype)), x)
 
-    def run(function: Callable[..., jax.Array], boxed: Box, x: jax.Array) -> jax.Array:
-        return _over_points(function, with_corners(as_laws(boxed, dtype)), x)
-
-    dtype, general = working_dtype(), functools.partial(run, log_prob)
-    if mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
+    dtype, general = working_dtype(), functools.partial(run, False)
+    shape = value.shape[: value.ndim - mixture.event_dim]
+    shape = common_shape(value=shape, mixture=mixture.batch_shape)
+    if not mixture.mapped_axes and math.prod(shape) == math.prod(mixture.batch_shape) > 0:
+        points = jnp.broadcast_to(value, shape + mixture.event_shape)
+        return in_float64(by_row, box(mixture), points)
+    counts = mixture._kinds == {ATOM} and mixture.event_shape == ()
+    if counts or mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
         return in_float64(general, box(mixture), value)
-    return summed_in_float64(general, functools.partial(run, summed), box(mixture), value)
+    return summed_in_float64(general, functools.partial(run, True), box(mixture), value)
 
 
 @jax.jit
@@ -293,7 +270,8 @@ def _cdf(mixture: Mixture, value: jax.Array) -> jax.Array:
         raise ValueError(
             f"cdf needs a scalar mixture, but the event shape is {mixture.event_shape}."
         )
-    return _on_laws(functools.partial(_over_points, lambda law, x: law.cdf(x)), mixture, value)
+    cdf = functools.partial(pointwise.over_points, lambda law, x: law.cdf(x))
+    return _on_laws(cdf, mixture, value)
 
 
 @jax.jit

@@ -93,12 +93,12 @@ def _student(d: Any, z: jax.Array) -> jax.Array:
 
     levels = jnp.arange(_DEPTH // 2, dtype=float)
     inverse = jax.lax.scan(deepen, jnp.ones_like(w), levels, reverse=True)[0]
-    log_g = _log_student_peak(half) + (0.5 - half) * jnp.log1p(ratio)
+    log_g = log_student_peak(half) + (0.5 - half) * jnp.log1p(ratio)
     near = 0.5 + jnp.exp(jnp.where(far, 0, log_g)) * z / inverse
     return jnp.where(far, log_g, 0) + jnp.log(jnp.where(far, 1 / (t * inverse), near))
 
 
-def _log_student_peak(half: jax.Array) -> jax.Array:
+def log_student_peak(half: jax.Array) -> jax.Array:
     """The log density at zero. Where the log-gammas would cancel, it is Stirling's series."""
     exact = log_gamma(half + 0.5) - log_gamma(half) - jnp.log(half) / 2
     series = (1 / (24 * half**2) - 1) / (8 * half)
