@@ -67,13 +67,14 @@ class Blend(Law):
             return self
         probs = jnp.concatenate([table.probs for table in tables], -2)
         logs = jnp.concatenate([table.log_probs for table in tables], -2)
-        weights = self.weights[..., None]
-        peak = jax.lax.stop_gradient((logs + jnp.log(weights)).max(-2, keepdims=True))
-        peak = jnp.where(jnp.isfinite(peak), peak, 0)
-        scaled = (weights * jnp.exp(jnp.minimum(logs - peak, 700))).sum(-2)
-        return Table(
-            tables[0].traits, (weights * probs).sum(-2), peak[..., 0, :] + safe_log(scaled)
+        # The components came first in the user's arrays, so this undoes a transpose.
+        probs, logs, weights = (
+            jnp.moveaxis(a, -2, 0) for a in (probs, logs, self.weights[..., None])
         )
+        peak = jax.lax.stop_gradient((logs + jnp.log(weights)).max(0))
+        peak = jnp.where(jnp.isfinite(peak), peak, 0)
+        scaled = (weights * jnp.exp(jnp.minimum(logs - peak, 700))).sum(0)
+        return Table(tables[0].traits, (weights * probs).sum(0), peak + safe_log(scaled))
 
     def log_density(self, x: jax.Array, kind: Any) -> jax.Array:
         if len(self.stacks) == 1:

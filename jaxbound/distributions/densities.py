@@ -50,7 +50,7 @@ def cdf(d: Any, x: jax.Array) -> jax.Array:
     if mass := _mass_of_base(d):
         low, high = supports.ends(d.support)
         return jnp.exp(jax.vmap(mass, (None, 0))(low, x) - mass(low, high))
-    if tails.has_tails(d):
+    if tails.has_tails(d) and builtin_name(d) != "Normal":  # Its own is right, and faster.
         upper, logs = tails.log_tails(d, x)
         return jnp.where(upper, -jnp.expm1(logs), jnp.exp(logs))
     return d.cdf(x)

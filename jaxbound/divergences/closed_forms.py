@@ -10,22 +10,38 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr
+from jax.scipy.stats import norm
+from numpyro.distributions.transforms import ExpTransform
 
 from jaxbound.core import choose
 from jaxbound.core.gradients import safe_log, safe_sqrt
 from jaxbound.core.log_gamma import log_gamma
+from jaxbound.distributions.boxes import unbox
 from jaxbound.distributions.draws import builtin_name
 from jaxbound.distributions.family import Family
 from jaxbound.distributions.finite import Table, sum_outcomes
 from jaxbound.distributions.law import VANISHING, Law
-from jaxbound.distributions.wrappers import Product
+from jaxbound.distributions.tails import log_student_peak
+from jaxbound.distributions.wrappers import Image, Product
 from jaxbound.divergences.integrands import ENTROPY, KL, SQUARED_HELLINGER, TV, Integrand
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 REGISTERED: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+# At a scale of one.
+_STANDARD_ENTROPIES = {
+    "Cauchy": math.log(4 * math.pi),
+    "Gumbel": 1 + np.euler_gamma,
+    "HalfCauchy": math.log(2 * math.pi),
+    "HalfNormal": (1 + math.log(math.pi / 2)) / 2,
+    "Laplace": 1 + math.log(2),
+    "Logistic": 2.0,
+    "Normal": (1 + math.log(2 * math.pi)) / 2,
+}
 
 
 def register_closed_form(divergence: str, p_type: type, q_type: type) -> Callable[[Rule], Rule]:
@@ -68,6 +84,8 @@ def closed_form(integrand: Integrand, laws: list[Law]) -> Callable[..., jax.Arra
 def _family(law: Law) -> str:
     if isinstance(law, Product):
         return f"Independent {_family(law.factors)}"
+    if isinstance(law, Image) and type(unbox(law.bijection)) is ExpTransform:
+        return f"Exp {_family(law.base)}"
     return builtin_name(law.dist) if isinstance(law, Family) else type(law).__name__
 
 
@@ -98,8 +116,6 @@ def _of_masses(
 
 def _normal(integrand: Integrand, *laws: Family) -> jax.Array:
     p, q = laws[0].dist, laws[-1].dist
-    if integrand is ENTROPY:
-        return jnp.log(1.0 * p.scale) + (1 + math.log(2 * math.pi)) / 2
     # In the units of q: p = N(gap, ratio) and q = N(0, 1).
     gap, ratio = (p.loc - q.loc) / q.scale, p.scale / q.scale
     excess, log_ratio = (ratio - 1) * (ratio + 1), jnp.log(ratio)
@@ -118,6 +134,39 @@ def _normal(integrand: Integrand, *laws: Family) -> jax.Array:
     roots = jnp.stack([c / pivot, jnp.where(finite, pivot / jnp.where(finite, a, 1), 1e30)])
     differences = ndtr((roots - gap) / ratio) - ndtr(roots)
     return jnp.where(same, 0, jnp.abs(differences[0] - differences[1]))
+
+
+def _log_normal(integrand: Integrand, law: Any) -> jax.Array:
+    return _scalar_entropy(integrand, law.base) + law.base.dist.loc
+
+
+def _laplace_or_normal(integrand: Integrand, *laws: Family) -> jax.Array:
+    """KL, as a moment of p less its entropy. In the units of q, p has a `gap` and a `ratio`."""
+    p, q = (law.dist for law in laws)
+    gap, ratio = (p.loc - q.loc) / q.scale, p.scale / q.scale
+    distance = jnp.where(gap < 0, -gap, gap)
+    if builtin_name(q) == "Normal":
+        cross = gap**2 / 2 + ratio**2 + math.log(2 * math.pi) / 2
+    elif builtin_name(p) == "Normal":
+        z = distance / ratio
+        cross = distance + 2 * ratio * (norm.pdf(z) - z * ndtr(-z)) + math.log(2)
+    else:
+        cross = distance + ratio * jnp.exp(-distance / ratio) + math.log(2)
+    return cross - jnp.log(ratio) - _STANDARD_ENTROPIES[builtin_name(p)]
+
+
+def _scalar_entropy(integrand: Integrand, law: Family) -> jax.Array:
+    d, name = law.dist, builtin_name(law.dist)
+    if name == "Uniform":
+        return jnp.log(1.0 * d.high - d.low)
+    if name == "Weibull":
+        standard = 1 + np.euler_gamma * (1 - 1 / d.concentration) - jnp.log(1.0 * d.concentration)
+    elif name == "StudentT":  # The peak's slope in ν/2 is a difference of digammas.
+        peak, slope = jax.value_and_grad(log_student_peak)(d.df / 2)
+        standard = (d.df + 1) / 2 * (slope + 1 / d.df) - peak
+    else:
+        standard = _STANDARD_ENTROPIES[name]
+    return standard + jnp.log(1.0 * d.scale)
 
 
 def _loc_and_factor(law: Any) -> tuple[jax.Array, jax.Array]:
@@ -192,7 +241,10 @@ def _poisson(integrand: Integrand, *laws: Family) -> jax.Array:
 _SMOOTH = (KL, SQUARED_HELLINGER, ENTROPY)
 _FORMULAS: list[tuple[set[str], tuple[Integrand, ...], Callable[..., jax.Array]]] = [
     ({"Table"}, (TV, *_SMOOTH), _tables),
-    ({"Normal"}, (TV, *_SMOOTH), _normal),
+    ({"Normal"}, (TV, KL, SQUARED_HELLINGER), _normal),
+    ({"Normal", "Laplace"}, (KL,), _laplace_or_normal),
+    ({*_STANDARD_ENTROPIES, "StudentT", "Uniform", "Weibull"}, (ENTROPY,), _scalar_entropy),
+    ({"Exp Normal"}, (ENTROPY,), _log_normal),
     ({"MultivariateNormal", "LowRankMultivariateNormal", "Independent Normal"}, _SMOOTH, _gaussian),
     ({"Gamma", "Exponential"}, _SMOOTH, _gamma),
     ({"Beta"}, _SMOOTH, _beta),

@@ -89,9 +89,10 @@ def test_hessian_of_tv_follows_the_crossing(method):
     assert jax.jit(jax.hessian(tv))(1.0) == approx(-stats.norm.pdf(0.5) / 4, rel=3e-3)
 
 
-def test_hessian_sees_a_kink():
-    def kl(loc):
-        return jb.kl(D.Laplace(0.0, 1.0), D.Laplace(loc, 1.0)).value  # |loc| + exp(-|loc|) - 1
+@pytest.mark.parametrize("method", ["exact", "quadrature"])
+def test_hessian_sees_a_kink(method):
+    def kl(loc):  # |loc| + exp(-|loc|) - 1
+        return jb.kl(D.Laplace(0.0, 1.0), D.Laplace(loc, 1.0), method=method).value
 
     assert jax.jit(jax.grad(jax.grad(kl)))(0.5) == approx(np.exp(-0.5), rel=1e-3)
 

@@ -134,7 +134,7 @@ def test_kl_is_not_trusted_where_the_budget_does_not_reach():
 
 def test_the_error_counts_mass_too_near_a_pole_to_be_seen():
     shapes = np.float32([0.01, 0.02, 0.024, 0.0274, 0.033, 0.05])
-    found = jb.entropy(D.Weibull(1.0, shapes))
+    found = jb.entropy(D.Weibull(1.0, shapes), method="quadrature")
     assert (
         abs(found.value - stats.weibull_min(shapes.astype(float)).entropy()) < found.stderr
     ).all()
