@@ -43,7 +43,12 @@ def in_float64(function: Callable[..., Any], *args: Any, rare: bool = False) -> 
         out = function(*cast(args, jnp.float64))
         return out if kept else jax.tree.map(_narrow, cast(out, jnp.float32))
 
-    return _stage(rounded, args, mode="rare" if rare else "once")
+    def staged(args: Any) -> Any:
+        return _stage(rounded, args, mode="rare" if rare else "once")
+
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # Let XLA share out the work.
+        return jax.sharding.auto_axes(staged, axes=axes, out_sharding=jax.P())(args)
+    return staged(args)
 
 
 def sum_over(term: Callable[..., Any], count: jax.Array, *args: Any) -> Any:

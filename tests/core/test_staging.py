@@ -98,3 +98,14 @@ def test_gradients_pass_through_shard_map():
     mapped = jax.shard_map(distance, mesh=mesh, in_specs=(spec(), spec("i")), out_specs=spec("i"))
     slope = jax.jit(jax.grad(lambda loc: mapped(loc, jnp.zeros(1))[0]))(1.0)
     assert slope == pytest.approx((1 - np.tanh(0.25) ** 2) / 4, rel=1e-4)
+
+
+def test_a_batch_on_an_explicit_mesh():
+    def kl(loc):
+        return jb.kl(D.Normal(loc, 1.0), D.Normal()).value
+
+    locs = np.arange(4, dtype="f")
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        for batched in (kl, jax.vmap(kl)):
+            slopes = jax.jit(jax.grad(lambda x, f=batched: f(x).sum()))
+            np.testing.assert_allclose(slopes(jax.device_put(locs, jax.P("rows"))), locs)
