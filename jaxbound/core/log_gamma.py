@@ -40,7 +40,7 @@ def _stirling(x: jax.Array) -> jax.Array:
 
 def _evaluate(x: jax.Array, *, order: int) -> jax.Array:
     """A derivative of log Γ, as one expression in x."""
-    if order < 2 and x.size <= _FEW:
+    if order < 2 and isinstance(x.size, int) and x.size <= _FEW:
         return (jax.lax.lgamma, jax.lax.digamma)[order](x)
 
     def differentiate(function: Any, _: int) -> Any:

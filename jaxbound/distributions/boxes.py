@@ -4,6 +4,7 @@ numpyro flattens only the fields that a class declares, so a user's subclass los
 and an array count in a Multinomial is not hashable. A `Box` holds every attribute instead.
 """
 
+import dataclasses
 import functools
 import weakref
 from types import FunctionType, MethodType
@@ -44,6 +45,19 @@ class _Constant:
     value: Any = static()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Method:
+    """A bound method that takes its owner's JAX arrays first."""
+
+    method: MethodType
+
+    def __call__(self, arrays: list[jax.Array], *args: Any, **kwargs: Any) -> Any:
+        given = iter(arrays)
+        owner = self.method.__self__
+        owner = jax.tree.map(lambda a: next(given) if isinstance(a, jax.Array) else a, owner)
+        return self.method.__func__(owner, *args, **kwargs)
+
+
 def box(value: Any) -> Any:
     """`value` as a pytree whose leaves are all numbers."""
     if isinstance(value, (*_ARRAYS, Sealed)):
@@ -53,11 +67,11 @@ def box(value: Any) -> Any:
     if isinstance(value, _BOXED):
         return _take_apart(value)
     # A function that holds a network's weights must not carry them into a compiled program.
-    if type(value) is functools.partial and _holds_arrays(value.args, value.keywords):
+    if type(value) is functools.partial and _arrays_in((value.args, value.keywords)):
         return box(Partial(value.func, *value.args, **value.keywords))
     owner = value.__self__ if isinstance(value, MethodType) else None
-    if not isinstance(owner, _BOXED) and _holds_arrays(owner):
-        return box(Partial(value.__func__, owner))
+    if not isinstance(owner, _BOXED) and (arrays := _arrays_in(owner)):
+        return Partial(_Method(value), arrays)
     if jax.tree_util.all_leaves([value]):
         return _Constant(value)
     return jax.tree.map(box, value, is_leaf=lambda node: node is not value)
@@ -104,8 +118,8 @@ def group_alike(boxes: list[Box]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _holds_arrays(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
+def _arrays_in(tree: Any) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
 def _take_apart(value: Any) -> Box:

@@ -69,7 +69,7 @@ class Family(Law):
             return self._of_kind(kind, jnp.where(inside, jnp.maximum(value, VANISHING), -jnp.inf))
         discrete = ATOM in self.traits.kinds
         if discrete:
-            inside &= all_of_row(x == jnp.round(x))
+            inside &= all_of_row(x - jnp.round(x) == 0)
 
         def log_prob(member: Box, x: jax.Array) -> jax.Array:
             return densities.log_prob(unbox(member), x.astype(int) if discrete else x, rounded)

@@ -33,7 +33,7 @@ class Traits(NamedTuple):
     bounded: bool = False  # Whether some coordinate of the continuous part may have a finite end.
     moving: bool = False  # Whether such an end may depend on the parameters.
     rectangular: bool = True  # Whether those ends describe the support in full.
-    kinked: bool = False  # Whether the density has a corner, which its derivatives round.
+    kinked: bool = False  # Whether derivatives round a corner of the density.
     integers: bool = False  # Whether every point is made of integers.
     lattice: bool = False  # Whether it has mass on integers that `atoms` does not list.
     atoms: int | None = 0  # How many atoms `atoms` lists. None if they cannot be listed.

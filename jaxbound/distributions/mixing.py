@@ -12,7 +12,7 @@ from jaxbound.core import result, static
 from jaxbound.core.devices import tuning
 from jaxbound.core.gradients import graft, hold_if, moving, partial_jvp
 from jaxbound.core.jaxlib_faults import unfused
-from jaxbound.core.staging import largest
+from jaxbound.core.staging import cast, largest
 from jaxbound.distributions.kernels import KEPT, settled
 from jaxbound.distributions.law import VANISHING, VAST
 
@@ -132,7 +132,7 @@ def _by_peaks(dtype: str, form: Form, presence: jax.Array, points: Any) -> jax.A
 
 def log_mix_columns(logs: jax.Array, weights: jax.Array) -> jax.Array:
     """log Σₖ weightsₖ exp(logsₖ) over the first axis. Each column may have its own weights."""
-    offsets, presence = split_weights(weights)
+    offsets, presence = cast(split_weights(weights), logs.dtype)
     logs += offsets
     peak = _present(logs, presence).max(0)
     total = unfused((presence * _shares(logs, peak, logs.dtype.name)).sum(0))

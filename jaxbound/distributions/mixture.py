@@ -255,11 +255,13 @@ def _log_prob(mixture: Mixture, value: jax.Array) -> jax.Array:
     dtype, general = working_dtype(), functools.partial(run, False)
     shape = value.shape[: value.ndim - mixture.event_dim]
     shape = common_shape(value=shape, mixture=mixture.batch_shape)
-    if not mixture.mapped_axes and math.prod(shape) == math.prod(mixture.batch_shape) > 0:
+    # Without a batch, one point may stand for many under `vmap`. Long events need their blocks.
+    rows = mixture.batch_shape and math.prod(shape) == math.prod(mixture.batch_shape) > 0
+    if rows and not mixture.mapped_axes and math.prod(mixture.event_shape) <= 16:
         points = jnp.broadcast_to(value, shape + mixture.event_shape)
         return in_float64(by_row, box(mixture), points)
-    counts = mixture._kinds == {ATOM} and mixture.event_shape == ()
-    if counts or mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
+    atoms = mixture._kinds == {ATOM} and mixture.event_shape == ()  # They may be looked up.
+    if atoms or mixture.batch_shape or len(mixture.positions) * value.size <= tuning().block:
         return in_float64(general, box(mixture), value)
     return summed_in_float64(general, functools.partial(run, True), box(mixture), value)
 

@@ -62,19 +62,20 @@ def _off_ends(value: jax.Array, most: float = 1.0) -> jax.Array:
     return graft(jnp.where(value == 0, _LEAST, jnp.minimum(value, most)), value)
 
 
-def within(p: Law, q: Law, dtype: str) -> Law:
+def within(p: Law, q: Law, rounding: float) -> Law:
     """`p`, pulled just inside each end of q's support that it passes by no more than rounding.
 
     The ends of a transformed law are computed: exp(log 10) is not 10, which would make KL infinite.
+    `rounding` is the relative error of the parameters.
     """
     plain = all(law.traits.kinds == {CONTINUOUS} and law.traits.rectangular for law in (p, q))
     computed = any(image.traits.moving for image in images_in([p, q]))
     if not (plain and p.traits.bounded and q.traits.bounded and computed):
         return p
     fixed, other = jax.lax.stop_gradient((p, q))
-    own, own_slack = _with_slack(fixed, "hull", dtype)
-    ends, slack = _with_slack(other, "edges", dtype)
-    slack = 2 * (own_slack[:, None] + slack)
+    own, own_slack = _with_slack(fixed, "hull")
+    ends, slack = _with_slack(other, "edges")
+    slack = 2 * rounding * (own_slack[:, None] + slack)
     # Far from zero, rounding is as wide as the law, and a gap of that size is a real one.
     width = own[1] - own[0] if p.traits.event_shape else fixed.landmarks()[1].max()
     slack = jnp.minimum(slack, 1e-3 * jnp.where(width < jnp.inf, width, 0))
@@ -89,18 +90,15 @@ def within(p: Law, q: Law, dtype: str) -> Law:
     return Image.of(p, box(pull), p.traits.event_shape, elementwise=True)
 
 
-def _with_slack(law: Law, method: str, dtype: str) -> tuple[jax.Array, jax.Array]:
-    """The law's ends, and Σ |ε θ ∂end/∂θ| over the parameters θ, whose rounding errors are ε θ."""
+def _with_slack(law: Law, method: str) -> tuple[jax.Array, jax.Array]:
+    """The law's ends, and Σ |θ ∂end/∂θ| over the parameters, which scales their rounding error."""
     leaves, tree = flatten(law)
 
     def ends(*leaves: Any) -> jax.Array:
         return jnp.stack(getattr(tree.unflatten(leaves), method)())
 
     def shift(i: int) -> jax.Array:
-        # Even in 64-bit mode, a parameter may have come as a float32.
-        short = jax.lax.reduce_precision(leaves[i], 8, 23) == leaves[i]
-        error = leaves[i] * jnp.where(short, 2.0**-23, float(jnp.finfo(dtype).eps))
-        only = tuple(error if j == i else None for j in range(len(leaves)))
+        only = tuple(leaf if j == i else None for j, leaf in enumerate(leaves))
         return jnp.abs(partial_jvp(ends, tuple(leaves), only)[1])
 
     floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]

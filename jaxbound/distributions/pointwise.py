@@ -76,6 +76,7 @@ def _once_for_each_count(
     def run(i: jax.Array, law: Law, points: jax.Array) -> jax.Array:
         return jnp.zeros(points.shape).at[i].set(function(law, points[i]))
 
+    # Under `vmap` a member may fill more of its table than it reads.
     table = sum_over(run, index.max() // length + 1, law, points)
     return jnp.where(whole, table.ravel()[index], -jnp.inf)
 

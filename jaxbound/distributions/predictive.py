@@ -108,7 +108,8 @@ def _from_guide(guide: Any, params: Any, count: int, key: Any, args: Any, kwargs
 
     def note(message: Any) -> None:
         if message["type"] == "param":
-            own.add(name := message["name"])
+            name = message["name"]
+            own.add(name)
             joint = isinstance(guide, AutoContinuous) and name == f"{guide.prefix}_loc"
             if joint and name in params and np.shape(params[name]) != (guide.latent_dim,):
                 raise ValueError(f"The guide has other latent sites than in SVI. {_FITTED_GUIDE}")
@@ -118,7 +119,8 @@ def _from_guide(guide: Any, params: Any, count: int, key: Any, args: Any, kwargs
     # A new automatic guide takes unobserved outcomes as latent. Their draws can be left out.
     missing, prefix = own - set(params), getattr(guide, "prefix", "auto")
     unfitted = {name: {m for m in missing if m.startswith(f"{name}_{prefix}_")} for name in draws}
-    if missing and (all(unfitted.values()) or missing.difference(*unfitted.values())):
+    unexplained = missing.difference(*unfitted.values())
+    if unexplained or (missing and all(unfitted.values())):
         raise ValueError(f"draws lacks the guide's parameters {sorted(missing)}. {_FITTED_GUIDE}")
     return {name: rows for name, rows in draws.items() if not unfitted[name]}
 

@@ -28,8 +28,7 @@ def log_prob(stacks: list[Batch], weights: jax.Array, x: jax.Array, dtype: str) 
     finite, missing = jnp.isfinite(x).all(event_axes), jnp.isnan(x).any(event_axes)
     x = jnp.where(jnp.isfinite(x), x, 0)  # Such a point must not spoil the others' gradient.
     kinds = frozenset().union(*(stack.law.traits.kinds for stack in stacks))
-    mix = functools.partial(_mix, stacks, weights, x, finite.shape, dtype)
-    out = of_any_kind(kinds, lambda kind: mix(kind).astype(float))
+    out = of_any_kind(kinds, functools.partial(_mix, stacks, weights, x, finite.shape, dtype))
     return jnp.where(missing, jnp.nan, jnp.where(finite | jnp.isnan(out), out, -jnp.inf))
 
 
@@ -46,8 +45,8 @@ def _mix(
             return Batch((law, x), shape).map(one)
         law = jax.tree.map(lambda a: jnp.moveaxis(a, len(shape), 0), law)
         inner = [Batch(s, (size, *shape)) for s, size in zip(law.stacks, law.sizes, strict=True)]
-        return _mix(inner, law.weights, x, shape, dtype, kind)
+        return _mix(inner, law.weights, x, shape, dtype, kind).astype(dtype)
 
     logs = [jax.vmap(functools.partial(component, s.shape[1:]))(s.law) for s in stacks]
     weights = jnp.expand_dims(weights, range(1, len(shape) + 2 - weights.ndim))
-    return log_mix_columns(jnp.concatenate(logs), normalised(weights.astype(dtype), 0))
+    return log_mix_columns(jnp.concatenate(logs), normalised(weights, 0)).astype(float)

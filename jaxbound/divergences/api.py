@@ -198,6 +198,9 @@ def _cross_entropy(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
 @functools.partial(jax.jit, static_argnums=2)
 def _compiled(boxes: dict[str, Box], key: Any, plan: _Plan) -> Estimate:
     integrand, options, rule, shared = plan.integrand, plan.options, plan.rule, plan.shared
+    floats = [a.dtype for a in jax.tree.leaves(boxes) if jnp.issubdtype(a.dtype, jnp.floating)]
+    rounding = max(float(jnp.finfo(dtype).eps) for dtype in (options.dtype, *floats))
+    options = options._replace(rounding=rounding)
 
     def finish(out: Estimate, laws: Any) -> Estimate:
         if plan.root:

@@ -57,6 +57,7 @@ class Options(NamedTuple):
     method: str
     budget: int | None
     dtype: str
+    rounding: float = 2.0**-23  # The relative error of the least precise parameter.
 
 
 def route(integrand: Integrand, laws: list[Any], method: str) -> str:
@@ -114,7 +115,7 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
     if integrand is TV and way == "sum":
         laws = list(map(nudges.with_every_outcome, laws))
     if integrand is KL and way in ("quadrature", "qmc", "mc"):
-        laws = [nudges.within(laws[0], laws[1], options.dtype), laws[1]]
+        laws = [nudges.within(laws[0], laws[1], options.rounding), laws[1]]
     match way:
         case "singular":
             return exact(integrand, jnp.array(integrand.high))
@@ -123,11 +124,12 @@ def estimate(integrand: Integrand, laws: list[Law], key: Any, options: Options) 
         case "formula" if formula := closed_form(integrand, laws):
             return exact(integrand, formula(integrand, *laws))
         case "crossings":
-            value, error = crossings.total_variation(laws, *options[1:])
+            value, error = crossings.total_variation(laws, options.budget, options.dtype)
             converged = error <= deterministic.ACCEPTED_ERROR
             return _finish(integrand, laws, "quadrature", value, jnp.ones(2), error, converged)
         case "sum" | "quadrature":
-            sums, converged = deterministic.solve(_problem(integrand, laws), *options[1:])
+            problem = _problem(integrand, laws)
+            sums, converged = deterministic.solve(problem, options.budget, options.dtype)
             found = sums.values[0], sums.masses, sums.errors[0], converged
             return _finish(integrand, laws, "exact" if way == "sum" else way, *found)
     key = need_key(key, f"estimate {integrand.name} by sampling")

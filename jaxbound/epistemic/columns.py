@@ -72,7 +72,7 @@ def by_label(name: str, values: Any, labels: tuple[Any, ...] | None) -> Any:
         return values
     if set(index := values.index.tolist()) == set(labels):
         return values.loc[list(labels)]
-    if index != list(range(len(index))) and set(map(str, index)) & set(map(str, labels)):
+    if set(index) != set(range(len(index))) and set(map(str, index)) & set(map(str, labels)):
         stray = next((label for label in labels if label not in index), None)
         fault = "has others too" if stray is None else f"lacks {stray!r}"
         raise ValueError(

@@ -50,16 +50,19 @@ def too_alike(a: np.ndarray, b: np.ndarray, labels: np.ndarray) -> bool:
     We ask that of each row alone and of all together, and err under once in 500 times.
     """
     both, split = np.vstack([a, b]), len(a)
-    groups, kinds = (
-        np.unique(np.column_stack([labels, rows]), axis=0, return_inverse=True)[1]
-        for rows in (both.sum(1), both)
-    )
+    groups, kinds = (_row_codes(np.column_stack([labels, rows])) for rows in (both.sum(1), both))
     peers = np.bincount(groups[split:], minlength=len(both))[groups[:split]]
     n, m = a.sum(1), np.isin(kinds[split:], kinds[:split]).sum()
     own = np.exp(gammaln(n + 1) + (xlogy(a, a / n[:, None]) - gammaln(a + 1)).sum(1))
     together = xlogy(m, own @ peers) - gammaln(m + 1) < np.log(1e-3)
     rare = own * peers * np.count_nonzero(peers) < 1e-3
     return bool(together or (rare & np.isin(kinds[:split], kinds[split:])).any())
+
+
+def _row_codes(table: np.ndarray) -> np.ndarray:
+    """A number for each row, which equal rows share."""
+    rows = np.ascontiguousarray(table).view((np.void, table[0].nbytes)).ravel()
+    return np.unique(rows, return_inverse=True)[1]
 
 
 def quantile_edges(values: Any, bins: int) -> np.ndarray:
@@ -89,7 +92,7 @@ def as_cuts(edges: np.ndarray) -> np.ndarray:
     """Edges that leave each whole number in its bin when JAX rounds them to its own floats."""
     seen = as_floats("edges", edges)
     step = np.maximum(np.spacing(np.abs(seen)), np.finfo(seen.dtype).tiny)
-    return np.where((seen < edges) & (seen % 1 == 0), seen + step, edges)
+    return np.where((seen < edges) & (seen % 1 == 0) & (step < 1), seen + step, edges)
 
 
 def _bin_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:

@@ -100,7 +100,7 @@ class NormalInverseGamma(dist.Distribution):
         learner, for whom it describes how σ² varies between tasks.
         """
         check_row_order(x=x, y=y)
-        x, names = self._in_order(x), self._names or column_names(x)
+        x, names = self._in_order(x), self._names or _names_of(x)
         is_matrix = isinstance(x, np.ndarray | jax.Array) and x.ndim == 2
         x = as_floats("x", x if is_matrix or not is_concrete(x) else columns.matrix("x", x), ndim=2)
         given = columns.numbers("y", y) if is_concrete(y) else y
@@ -118,8 +118,8 @@ class NormalInverseGamma(dist.Distribution):
         return posterior
 
     def _in_order(self, x: Any) -> Any:
-        if not (self._names and (names := column_names(x))):
-            return columns.by_label("x", x, self._names)
+        if not (self._names and (names := _names_of(x))):
+            return x if column_names(x) else columns.by_label("x", x, self._names)
         if set(names) != set(self._names):
             raise ValueError(f"x must have the columns {[*self._names]}, but has {[*names]}.")
         return {n: x[n] for n in self._names} if isinstance(x, Mapping) else x[[*self._names]]
@@ -146,6 +146,12 @@ class NormalInverseGamma(dist.Distribution):
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
         """The log density of (β, log σ²)."""
         return _log_prob(value, self.loc, self.scale_tril, self.concentration, self.rate)
+
+
+def _names_of(x: Any) -> tuple[Any, ...] | None:
+    """The names of a table's columns, unless they only count them."""
+    names = column_names(x)
+    return None if names == tuple(range(len(names or ()))) else names
 
 
 @jax.jit

@@ -88,3 +88,21 @@ def test_many_counts_among_other_numbers():
     found = jax.vmap(jb.Mixture([D.Geometric(0.5)]).log_prob)(x)
     possible = np.isfinite(x) & (x >= 0) & (x == np.round(x)) | np.isnan(x)
     np.testing.assert_allclose(found, np.where(possible, (x + 1) * np.log(0.5), -np.inf), 1e-6)
+
+
+def test_weights_far_from_one():
+    def log_prob(logs):
+        return jb.Mixture(D.Normal(np.array([[0.0], [30.0]])), jnp.exp(logs)).log_prob(0.0)[0]
+
+    step = jax.jit(jax.value_and_grad(log_prob))
+    for logs in ([45.0, 44.0], [-45.0, -46.0], [-50.0, 50.0]):
+        value, slopes = step(np.array(logs))
+        share = 1 / (1 + np.exp(logs[1] - logs[0]))
+        assert float(value) == pytest.approx(np.log(share / np.sqrt(2 * np.pi)), abs=1e-4)
+        np.testing.assert_allclose(slopes, [1 - share, share - 1], atol=1e-5)
+
+
+def test_points_under_vmap_do_not_copy_the_components():
+    mixture = jb.Mixture(D.Normal(np.zeros((100, 16))).to_event(1))
+    compiled = jax.jit(jax.vmap(mixture.log_prob)).lower(np.zeros((2000, 16))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 16 * 2000 * 4

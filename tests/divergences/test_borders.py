@@ -225,4 +225,6 @@ def test_shared_ends_in_float32_while_jax_has_64_bits():
     ends = np.float32(1), np.float32(10)
     with jax.enable_x64(True):
         found = float(jb.kl(D.LogUniform(*ends), D.Uniform(*ends)))
+        wider = D.TransformedDistribution(D.Uniform(), AffineTransform(1000.0, 1.0001))
+        assert float(jb.kl(wider, D.Uniform(1000.0, 1001.0))) == np.inf
     assert found == approx(np.log(9) - stats.loguniform(1, 10).entropy(), abs=1e-5)

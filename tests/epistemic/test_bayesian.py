@@ -267,5 +267,6 @@ def test_regression_refuses_columns_with_other_names():
         posterior.predictive(x.rename(columns={"a": "A"}))
     with pytest.raises(ValueError, match="posterior has the columns"):
         jb.parameter_convergence(posterior, prior.update(x[["b", "a"]], y), key=KEY)
+    np.testing.assert_allclose(posterior.predictive(pd.DataFrame(np.eye(2))).loc, [2, 0], atol=1e-6)
     named = jb.NormalInverseGamma(pd.Series({"b": 6.0, "a": 0.0})).update(x, y)
     np.testing.assert_allclose(named.predictive(x).loc, [2, 3], 1e-6)
