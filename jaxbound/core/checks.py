@@ -146,6 +146,25 @@ def check_row_order(**columns: Any) -> None:
             )
 
 
+def by_label(name: str, values: Any, labels: tuple[Any, ...] | None) -> Any:
+    """`values` in the order of `labels`, if they are a pandas series whose index holds those.
+
+    An index that only counts the rows, or has nothing in common with the labels, is ignored.
+    """
+    if labels is None or not hasattr(values, "iloc"):
+        return values
+    if set(index := values.index.tolist()) == set(labels):
+        return values.loc[list(labels)]
+    if set(index) != set(range(len(index))) and set(map(str, index)) & set(map(str, labels)):
+        stray = next((label for label in labels if label not in index), None)
+        fault = "has others too" if stray is None else f"lacks {stray!r}"
+        raise ValueError(
+            f"The index of {name} looks like the labels, but {fault}. Make them equal, or pass "
+            ".to_numpy() to match by position."
+        )
+    return values
+
+
 def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
     """A count that fixes a shape, so it cannot be traced."""
     try:

@@ -15,6 +15,7 @@ from jaxbound.core import (
     POSITIVE,
     Status,
     as_floats,
+    by_label,
     check_row_order,
     column_names,
     is_concrete,
@@ -119,7 +120,7 @@ class NormalInverseGamma(dist.Distribution):
 
     def _in_order(self, x: Any) -> Any:
         if not (self._names and (names := _names_of(x))):
-            return x if column_names(x) else columns.by_label("x", x, self._names)
+            return x if column_names(x) else by_label("x", x, self._names)
         if set(names) != set(self._names):
             raise ValueError(f"x must have the columns {[*self._names]}, but has {[*names]}.")
         return {n: x[n] for n in self._names} if isinstance(x, Mapping) else x[[*self._names]]

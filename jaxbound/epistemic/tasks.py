@@ -14,6 +14,7 @@ from jaxbound.core import (
     POSITIVE,
     Status,
     as_floats,
+    by_label,
     check_row_order,
     choose,
     is_concrete,
@@ -65,9 +66,7 @@ class Tasks:
     ):
         self.labels = None if labels is None else columns.plain(labels)
         if weights is not None:
-            weights = as_floats(
-                "weights", columns.by_label("weights", weights, self.labels), ndim=1
-            )
+            weights = as_floats("weights", by_label("weights", weights, self.labels), ndim=1)
         self.barycenter = Mixture(components, weights)
         self.population = bool(population)
         if self.labels is not None and len(self.labels) != len(self):
@@ -216,7 +215,7 @@ class Tasks:
             raise ValueError(f"weights must have shape ({len(self)},), not {np.shape(weights)}.")
         tasks = copy.copy(self)
         tasks.barycenter = copy.copy(self.barycenter)
-        weights = columns.by_label("weights", weights, self.labels)
+        weights = by_label("weights", weights, self.labels)
         tasks.barycenter._weights = jax.numpy.asarray(weights, float)
         return tasks
 

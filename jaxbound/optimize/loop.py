@@ -131,3 +131,10 @@ def descend(
         watch(zero + steps, shown[0])
     losses, terms = jax.tree.map(lambda a: a[jnp.minimum(jnp.arange(steps), end - 1)], history)
     return Descent(at.params, losses, terms, skipped, taken)
+
+
+def cut_short(run: Descent, unit: Any = 1.0) -> jax.Array:
+    """Whether a run used all of its steps, and its loss still fell in the last quarter of them."""
+    steps = len(run.losses)
+    gain = jnp.nanmin(run.losses[: 3 * (steps - 1) // 4 + 1]) - jnp.nanmin(run.losses)
+    return (run.taken == steps) & (gain > 1e-3 * unit)

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbound.core import Status, check_row_order, column_names, flag, is_concrete, result, static
+from jaxbound.core import (
+    Status,
+    by_label,
+    check_row_order,
+    column_names,
+    flag,
+    is_concrete,
+    result,
+    static,
+)
 from jaxbound.optimize.columns import as_array, is_text, read_column
 from jaxbound.optimize.recode import Recoding, find_recodings, recode
 
@@ -54,7 +63,7 @@ class Encoding:
         """The matrix for a new table, or the vector for one row; and its status."""
         one_row = False
         if column_names(x) is None:
-            x = _array("x", x)
+            x = _array("x", by_label("x", x, self.header) if len(self.levels) > 1 else x)
             one_row = x.ndim == 0 or (x.ndim == 1 and len(x) == len(self.levels) > 1)
             x = x.reshape(1, -1) if one_row else x
         table = _match(_read("x", x), self.header, self.levels, "the fitted tables")

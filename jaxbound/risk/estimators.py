@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxbound.core import as_floats
+from jaxbound.core import as_floats, is_concrete
 from jaxbound.core.gradients import safe_sqrt
 from jaxbound.risk.inputs import Rows, aligned
 
@@ -23,7 +24,11 @@ def importance_weighted(losses: Any, weights: Any, *, tau: Any = jnp.inf) -> jax
         weights: Shape (n,).
         tau: The weights are truncated here.
     """
-    return _weighted(*aligned(losses=losses, weights=weights), tau)
+    return _weighted(*aligned(losses=losses, weights=weights), _threshold(tau))
+
+
+def _threshold(tau: Any) -> Any:
+    return as_floats("tau", tau, ndim=0)
 
 
 @jax.jit
@@ -39,7 +44,13 @@ def self_normalized(losses: Any, weights: Any, *, tau: Any = jnp.inf) -> jax.Arr
         weights: Shape (n,).
         tau: The weights are truncated here.
     """
-    return _normalized(*aligned(losses=losses, weights=weights), tau)
+    with np.errstate(all="ignore"):
+        rows, limit = aligned(losses=losses, weights=weights), _threshold(tau)
+        if isinstance(rows[1], np.ndarray) and is_concrete(tau):  # Their scale may not fit float32.
+            wide = np.minimum(np.asarray(weights, float), tau)
+            wide = np.where(np.isnan(rows[1]), np.nan, wide / wide.max())
+            return _normalized(rows[0], wide, np.inf)
+    return _normalized(*rows, limit)
 
 
 @jax.jit
@@ -67,7 +78,8 @@ def augmented(
         tau: The weights are truncated here.
     """
     source = aligned(losses=losses, weights=weights, source_predictions=source_predictions)
-    return _augmented(Rows(*source, *aligned(target_predictions=target_predictions)), tau)
+    rows = Rows(*source, *aligned(target_predictions=target_predictions))
+    return _augmented(rows, _threshold(tau))
 
 
 @jax.jit

@@ -80,7 +80,8 @@ class RiskReport(Result):
         choose("method", method, ("betting", *DEVIATIONS))
         choose("side", side, SIDES)
         (ratio_error,), status = read_settings(ratio_error=ratio_error)
-        status |= self.status & (INVALID | Status.SHIFT_VIOLATED | Status.POOR_OVERLAP)
+        kept = INVALID | Status.SHIFT_VIOLATED | Status.SHIFT_MISSED | Status.POOR_OVERLAP
+        status |= self.status & kept
         settings = (ratio_error, self.delta, None, None, status, method, side)
         return certify(self.held_out, self.loss_range, *settings)
 

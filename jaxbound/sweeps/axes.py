@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxbound.core import wraps_round
-from jaxbound.sweeps.jaxprs import is_key
+from jaxbound.core.jaxprs import is_key
 
 MOST_CELLS = 2**31 - 1
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxbound.core.jaxprs import as_function, largest_array_bytes
 from jaxbound.sweeps.axes import Axis
-from jaxbound.sweeps.jaxprs import as_function, largest_array_bytes
 from jaxbound.sweeps.keys import axis_bits, cell_key, seed_bits
 from jaxbound.sweeps.lanes import count_lanes, in_order
 from jaxbound.sweeps.programs import Place, Program

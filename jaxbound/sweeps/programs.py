@@ -15,8 +15,8 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxbound.core import wraps_round
 from jaxbound.core.checks import GENERATOR
+from jaxbound.core.jaxprs import constants_digest, is_key, portable
 from jaxbound.sweeps.axes import Axis, label_of
-from jaxbound.sweeps.jaxprs import constants_digest, is_key
 from jaxbound.sweeps.overflow import check_integers
 
 MOST_PROGRAMS = 5_000
@@ -83,7 +83,7 @@ def fingerprint(programs: Collection[Program]) -> str:
     """A hash of what is computed, equal between runs under one version of JAX."""
     digest = hashlib.sha256()
     for program in programs:
-        digest.update((re.sub(" at 0x[0-9a-fA-F]+", "", program.text) + program.constants).encode())
+        digest.update((portable(program.text) + program.constants).encode())
     return digest.hexdigest()
 
 

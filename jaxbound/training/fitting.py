@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from numpyro.distributions import Distribution
 
@@ -27,13 +28,13 @@ from jaxbound.distributions.boxes import box, unbox
 from jaxbound.divergences.api import raise_if_invalid
 from jaxbound.epistemic import Decomposition, Tasks
 from jaxbound.epistemic.decomposition import METHODS, decomposition_of
-from jaxbound.epistemic.tasks import require_tasks
+from jaxbound.epistemic.tasks import require_tasks, share_tasks
 from jaxbound.epistemic.terms import ask
 from jaxbound.training.losses import TAIL_METHODS, make_reference, near_noise_floor
 from jaxbound.training.objective import Objective, Tail
 from jaxbound.training.optimizers import MOST_STEPS
 from jaxbound.training.routes import Outcome, Plan, train
-from jaxbound.training.trees import pack, split_parameters
+from jaxbound.training.trees import pack_function, split_parameters
 
 
 @result
@@ -97,9 +98,10 @@ def fit(
 ) -> Fit:
     """Minimises `margin_loss(family(params), ...)`, or `nll(params) + weight * margin`.
 
-    It trains along two routes, after a warm start on KL and directly, and keeps the better. It is
-    compiled once for each `family`, `nll` and `optimizer`, and works under `jit` and under `vmap`
-    over `key`, `params` or `weight`. The fitted parameters are differentiable in the tasks.
+    It trains along two routes, after a warm start on KL and directly, and keeps the better. It
+    compiles again only for a new or changed `family` or `nll`, or a new `optimizer`. It works under
+    `jit`, and under `vmap` over `key`, `params` or `weight`. The fitted parameters are
+    differentiable in the tasks.
 
     Args:
         family: Maps parameters to any numpyro distribution.
@@ -151,7 +153,9 @@ def fit(
     tail = None
     if method in TAIL_METHODS:
         tail = Tail(source.unlabelled(), target and target.unlabelled(), delta, method)
-    objective = Objective(pack(family), pack(nll), rest, weight, reference, tail)
+    points = () if plan.batch_size is None else (np.zeros(plan.batch_size, int),)
+    model, extra = (pack_function(function, floats, rest, *points) for function in (family, nll))
+    objective = Objective(model, extra, rest, weight, reference, tail)
     outcome = train(objective, floats, train_key, plan)
 
     # The checks come last, so that these calls are queued while training runs.
@@ -170,7 +174,9 @@ def fit(
 
     if tail:
         status |= flag(near_noise_floor(terms.tasks), Status.NEAR_NOISE_FLOOR)
-    seen = method in TAIL_METHODS and target is not None and not target.population
+    seen = False
+    if target is not None and not target.population:
+        seen = method in TAIL_METHODS or share_tasks(source, target)
     terms = dataclasses.replace(terms, trained_on=seen)
     notes = ("It was trained on the target tasks, so no margin on them is a guarantee.",) * seen
     run = outcome.descent

@@ -15,7 +15,15 @@ import numpy as np
 from jaxbound.core import Status, flag
 from jaxbound.core.gradients import refuse_gradient
 from jaxbound.distributions.boxes import box
-from jaxbound.optimize.loop import Descent, Stepper, descend, optax_stepper, select, until
+from jaxbound.optimize.loop import (
+    Descent,
+    Stepper,
+    cut_short,
+    descend,
+    optax_stepper,
+    select,
+    until,
+)
 from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.training.objective import Objective, as_minimiser
 from jaxbound.training.optimizers import FEW, MANY, Floats, default_adam, scaled_adam
@@ -120,9 +128,9 @@ def train(given: Objective, floats: Floats, key: jax.Array, plan: Plan) -> Outco
         stepper = optax_stepper(scaled_adam(pilot.scales(found.params, False), plan.steps))
         found = run(found.params, stepper, count - 1, False, True)
 
-    cut_short = jax.vmap(_cut_short)(runs) & (not plan.noisy)
-    vouched = jnp.any(warms & ~cut_short)
-    status |= flag(cut_short[winner], Status.NOT_CONVERGED)
+    unfinished = jax.vmap(cut_short)(runs) & (not plan.noisy)
+    vouched = jnp.any(warms & ~unfinished)
+    status |= flag(unfinished[winner], Status.NOT_CONVERGED)
     status |= flag(found.skipped > 0, Status.SKIPPED_STEPS)
     status |= flag(_stalled(pilot, found.params, vouched), Status.STALLED)
     reason = "To differentiate a fit in a value that family closes over, use jax.tree_util.Partial."
@@ -156,13 +164,6 @@ def _scattered(floats: Floats, key: jax.Array, start: jax.Array) -> Floats:
         return leaf + (start > 0) * size * jax.random.normal(key, leaf.shape, leaf.dtype)
 
     return list(map(scatter, floats, jax.random.split(jax.random.fold_in(key, start), len(floats))))
-
-
-def _cut_short(run: Descent) -> jax.Array:
-    """Whether a run used all of its steps, and its loss still fell in the last quarter of them."""
-    steps = len(run.losses)
-    gain = jnp.nanmin(run.losses[: 3 * (steps - 1) // 4 + 1]) - jnp.nanmin(run.losses)
-    return (run.taken == steps) & (gain > 1e-3)
 
 
 def _stalled(objective: Objective, floats: Floats, vouched: jax.Array) -> jax.Array:

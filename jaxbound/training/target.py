@@ -1,6 +1,7 @@
 """The upper bound on the target risk as a loss, for a predictor and its threshold together."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ from jaxbound.core import (
     whole_number,
     wraps_round,
 )
-from jaxbound.optimize.loop import Descent, descend, optax_stepper
+from jaxbound.optimize.loop import Descent, cut_short, descend, optax_stepper
 from jaxbound.optimize.quasi_newton import quasi_newton
 from jaxbound.optimize.rows import shuffled
 from jaxbound.risk import TargetRisk, importance_weighted, target_risk
@@ -40,7 +41,7 @@ from jaxbound.risk.inputs import (
     read_settings,
 )
 from jaxbound.training.optimizers import FEW, MOST_STEPS, default_adam, fisher_scales
-from jaxbound.training.trees import Packed, pack, split_parameters
+from jaxbound.training.trees import Packed, pack_function, split_parameters
 
 
 def risk_loss(
@@ -164,21 +165,26 @@ def fit_risk(
     if not 1 <= count <= len(weights) - 2:
         raise ValueError(f"{len(weights)} rows are too few to hold out a share of {holdout}.")
     floats, rest = split_parameters(params)
-    problem = pack(loss), pack(score or loss), floats, rest, rows, weights, scale, settings
+    trained = pack_function(loss, floats, rest, rows)
+    scored_by = trained if score is None else pack_function(score, floats, rest, rows)
+    problem = trained, scored_by, floats, rest, rows, weights, scale, settings
     plan = count, optimizer, whole_number("steps", steps, most=MOST_STEPS)
     path, initial, held_out, scored = _train(*problem, need_key(key, "split the rows"), *plan)
     checked = scale.check(**{"loss(params, rows)": initial})
     risk = target_risk(*scored, loss_range=loss_range, **settings)
-    floats, tau, status = _summary(floats, path, status | checked, risk.status)
+    floats, tau, status = _summary(floats, path, scale, status | checked, risk.status)
     history = {"bound": path.losses, "tau": path.terms}
     return RiskFit(rest.unpack(floats), tau, risk, held_out, history, path.skipped, status)
 
 
 @jax.jit
-def _summary(start: list[jax.Array], path: Descent, status: Any, risk_status: Any) -> Any:
+def _summary(
+    start: list[jax.Array], path: Descent, scale: Scale, status: Any, risk_status: Any
+) -> Any:
     """The parameters, τ and the status."""
     unmoved = jnp.stack([(a == b).all() for a, b in zip(start, path.params[0], strict=True)])
     status |= risk_status | flag(path.skipped > 0, Status.SKIPPED_STEPS)
+    status |= flag(cut_short(path, scale.span), Status.NOT_CONVERGED)
     status |= flag(unmoved.all(), Status.STALLED)
     floats, log_tau = poison(path.params, status)
     return floats, jnp.exp(log_tau), status
@@ -193,8 +199,8 @@ def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
     for name, column in named.items():
         if np.shape(column)[:1] != weights.shape:
             raise ValueError(f"{name} has shape {np.shape(column)}, for {len(weights)} weights.")
-    if hasattr(rows, "columns"):
-        rows = dict(rows.items())
+    if hasattr(rows, "columns") or type(rows) is dict:  # JAX would sort a plain dict's columns.
+        rows = OrderedDict(rows.items())
     arrays = jax.tree.map(_array, rows, is_leaf=lambda node: isinstance(node, list))
     return arrays, weights
 

@@ -6,15 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 from jaxbound.core import FINITE, Status, as_floats, is_concrete, result, static
+from jaxbound.core.jaxprs import constants_digest, portable
 from jaxbound.core.staging import flatten
+from jaxbound.distributions.boxes import box
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
 class _Skeleton:
     """A pytree less its arrays. Its leaves need not be hashable."""
+
+    trace: Any = None  # For a function, what it computes.
 
     def __init__(self, structure: Any, leaves: list[Any]):
         self.structure, self.leaves = structure, leaves
@@ -24,7 +29,7 @@ class _Skeleton:
 
     def __eq__(self, other: Any) -> bool:
         pairs = zip(self.leaves, other.leaves, strict=False)
-        return self.structure == other.structure and all(
+        return (self.structure, self.trace) == (other.structure, other.trace) and all(
             a is b or (type(a) is type(b) and (a == b) is True) for a, b in pairs
         )
 
@@ -46,9 +51,23 @@ class Packed:
         return self.skeleton.structure.unflatten(leaves)
 
 
-def pack(tree: Any) -> Packed:
-    """Any pytree, or a function, as an argument of `jit`. New arrays cause no new compilation."""
-    return _pack(*flatten(tree))
+def pack_function(function: Any, floats: list[Any], rest: Packed, *args: Any) -> Packed:
+    """A user's `function(params, *args)`, or None, as an argument of `jit`.
+
+    It is traced afresh, so it compiles again if anything that it closes over has changed. New
+    arrays among its own leaves, as in a `Partial`, cause no new compilation.
+    """
+    packed = _pack(*flatten(function))
+    if function is None:
+        return packed
+
+    def call(packed: Packed, floats: list[Any], rest: Packed, *args: Any) -> Any:
+        return box(packed.unpack()(rest.unpack(floats), *args))
+
+    traced, shapes = jax.make_jaxpr(call, return_shape=True)(packed, floats, rest, *args)
+    constants = constants_digest(traced) if is_concrete(traced.consts) else object()
+    packed.skeleton.trace = portable(f"{traced} {shapes}"), constants
+    return packed
 
 
 def _pack(leaves: list[Any], structure: Any) -> Packed:
@@ -61,9 +80,11 @@ def split_parameters(params: Any) -> tuple[list[Any], Packed]:
     """The leaves to train, as float arrays, and the rest, such as activation functions and keys."""
     floats, rest = [], []
     state = jax.tree.leaves(_flax_state(params))
+    plain = {path for path, _ in jax.tree.leaves_with_path(params, _is_no_container)}
     for (path, leaf), is_state in zip(jax.tree.leaves_with_path(params), state, strict=True):
         leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
-        if is_state or not _is_trained(path, leaf):
+        in_module = path not in plain and any(isinstance(step, GetAttrKey) for step in path)
+        if is_state or not _is_trained(leaf, in_module):
             rest.append(leaf)
             continue
         if is_concrete(leaf):
@@ -88,9 +109,12 @@ def _flax_state(params: Any) -> list[list[bool]]:
     return marks
 
 
-def _is_trained(path: Any, leaf: Any) -> bool:
-    """In a dict or a list, 0 means 0.0. In a module, an integer is a size or a counter."""
-    in_module = any(isinstance(step, jax.tree_util.GetAttrKey) for step in path)
+def _is_no_container(node: Any) -> bool:
+    return not isinstance(node, dict | list | tuple)
+
+
+def _is_trained(leaf: Any, in_module: bool) -> bool:
+    """In a dict, list or named tuple, 0 means 0.0. In a module, an integer is a size or a count."""
     if isinstance(leaf, bool) or not isinstance(leaf, (*_ARRAYS, int, float)):
         return False
     dtype = leaf.dtype if isinstance(leaf, _ARRAYS) else np.dtype(type(leaf))

@@ -30,7 +30,7 @@ from jaxbound.epistemic.terms import ask, measure, repeat
 from jaxbound.optimize.loop import descend, optax_stepper
 from jaxbound.training.fitting import Fit, fit
 from jaxbound.training.losses import TAIL_METHODS
-from jaxbound.training.trees import Packed, pack, split_parameters
+from jaxbound.training.trees import Packed, pack_function, split_parameters
 from jaxbound.training.weighted import WeightedSource
 
 _STARTS, _REFITS = 8, 4
@@ -123,7 +123,7 @@ def select_truncation(
     settings = choose("method", method, METHODS), optimizer, whole_number("steps", steps)
     plain = WeightedSource(source.tasks.unlabelled(), source.weights, source.cells)
     floats, rest = split_parameters(params)
-    problem = pack(family), floats, rest, plain, tuning.unlabelled()
+    problem = pack_function(family, floats, rest), floats, rest, plain, tuning.unlabelled()
     tau, least, taus, margins, found = _search(*problem, fit_key, delta, *settings)
 
     tasks = source.at(tau)

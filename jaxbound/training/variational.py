@@ -68,7 +68,7 @@ class MarginELBO(ELBO):
             sites = handlers.trace(seeded).get_trace(*args, **kwargs)
             kinds = ("sample", "deterministic")
             drawn = {name: site["value"] for name, site in sites.items() if site["type"] in kinds}
-            return self.likelihood(params | drawn)
+            return handlers.seed(self.likelihood, jax.random.fold_in(key, 2))(params | drawn)
 
         predictive = mixture_of_draws(component, jax.random.split(key, self.num_draws), None)
         return self.weight * self.margin(predictive)

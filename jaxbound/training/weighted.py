@@ -14,6 +14,7 @@ from jaxbound.core import (
     POSITIVE,
     Status,
     as_floats,
+    by_label,
     check_row_order,
     is_concrete,
     poison,
@@ -21,7 +22,6 @@ from jaxbound.core import (
 )
 from jaxbound.distributions import Mixture
 from jaxbound.epistemic import Tasks
-from jaxbound.epistemic.columns import by_label
 from jaxbound.epistemic.histograms import tally
 from jaxbound.epistemic.tasks import require_tasks
 

@@ -70,3 +70,15 @@ def test_the_tutorials_bound_at_its_best_threshold():
     found = np.array(radii(taus))
     np.testing.assert_allclose(2 * found.min(1), [0.380, 0.289, 0.210], atol=2e-3)
     assert taus[found[0].argmin()] == 0  # An accurate loss model and few rows: use no weights.
+
+
+@pytest.mark.parametrize("offset", [-200, -87, 200])
+def test_self_normalized_ignores_the_scale_of_the_weights(offset):
+    expected = np.average(expit(X), weights=np.minimum(MASS, 1e-3))
+    found = risk.self_normalized(expit(X), MASS * np.exp(offset), tau=1e-3 * np.exp(offset))
+    assert float(found) == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_threshold_at_a_time():
+    with pytest.raises(ValueError, match="tau must be a scalar"):
+        risk.importance_weighted(X, MASS, tau=np.ones((3, 1)))

@@ -274,3 +274,10 @@ def test_the_gradient_of_a_wide_fit_holds_no_table_for_each_column():
         return fit_logistic(x, 1.0 * (x[:, 0] > 0), jnp.ones(len(x))).coefficients.sum()
 
     assert scratch_mib(jax.grad(total), jax.ShapeDtypeStruct((4000, 100), np.float32)) < 40
+
+
+def test_a_row_is_matched_by_its_labels():
+    source = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["b", "a"])
+    ratio = jb.density_ratio(source, source.assign(b=source.b + 1), key=jax.random.key(0))
+    row = pd.DataFrame({"a": [-1.0], "b": [2.0]})
+    assert float(ratio(row.iloc[0])) == pytest.approx(float(ratio(row)[0]), rel=1e-5)

@@ -79,6 +79,7 @@ def test_weights_that_miss_the_shift_are_flagged_even_if_the_estimate_stands():
     assert not report.nonlinear and report.lower <= 0.5 <= report.upper
     assert report.status == jb.Status.SHIFT_MISSED | jb.Status.RATIO_ERROR_REFUTED
     assert "nonlinear" in report.message and "widened" not in report.message
+    assert report.interval(0.0).status & jb.Status.SHIFT_MISSED
 
 
 @pytest.mark.parametrize("gap", ["ends", "middle"])

@@ -1,5 +1,7 @@
 """`fit` on problems with a known minimiser, and its loop's options."""
 
+import collections
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -146,3 +148,38 @@ def test_bad_input_is_named(options, message):
     given = {"family": normal, "params": START, "source": cases.identical_tasks(0, 1), "key": KEY}
     with pytest.raises((ValueError, TypeError), match=message):
         jb.fit(**given | options)
+
+
+def test_a_fit_reads_what_its_functions_close_over_now():
+    def family(logit):
+        return dist.Bernoulli(logits=logit)
+
+    def nll(logit):
+        return 1e4 * ((logit - goal) ** 2).sum()
+
+    for goal in (np.ones(2), -np.ones(2)):
+        found = jb.fit(family, 0.0, COINS, key=KEY, nll=nll)
+        assert float(found.params) == pytest.approx(goal[0], abs=1e-3)
+
+
+def test_integers_in_a_named_tuple_are_trained():
+    start = collections.namedtuple("Start", "mean scale")(2, 1.0)
+    assert split_parameters({"model": start})[0] == [2.0, 1.0]
+
+
+def test_a_target_that_is_the_source_gives_no_guarantee():
+    assert jb.fit(dist.BernoulliLogits, 0.0, COINS, COINS, key=KEY).decomposition.trained_on
+
+
+def test_fit_risk_keeps_the_order_of_columns_and_says_when_it_stops_short():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    rows = {"signal": x[:, 0], "noise": x[:, 1], "y": x[:, 0] > 0}
+
+    def loss(slopes, rows):
+        *features, y = rows.values()
+        return (jax.nn.sigmoid(slopes @ jnp.stack(features)) - y) ** 2
+
+    options = {"ratio_error": 0, "key": KEY, "optimizer": optax.adam(1e-2), "steps": 50}
+    found = jb.fit_risk(loss, np.zeros(2), rows, np.ones(400), **options)
+    assert found.params[0] > abs(found.params[1])
+    assert found.status == jb.Status.NOT_CONVERGED

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,11 @@ def as_function(traced: ClosedJaxpr) -> Callable[..., list[Any]]:
     """`traced` as a function that any device can run, wherever its data were placed."""
     constants = [value if is_key(value) else np.asarray(value) for value in traced.consts]
     return functools.partial(jax.core.eval_jaxpr, traced.jaxpr, constants)
+
+
+def portable(text: str) -> str:
+    """A printed form, less the addresses of its objects."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", text)
 
 
 def constants_digest(traced: ClosedJaxpr) -> str:
