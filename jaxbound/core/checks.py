@@ -149,7 +149,7 @@ def check_row_order(**columns: Any) -> None:
 def by_label(name: str, values: Any, labels: tuple[Any, ...] | None) -> Any:
     """`values` in the order of `labels`, if they are a pandas series whose index holds those.
 
-    An index that only counts the rows, or has nothing in common with the labels, is ignored.
+    Another index is ignored if it only counts the rows, or has nothing in common with the labels.
     """
     if labels is None or not hasattr(values, "iloc"):
         return values

@@ -4,7 +4,6 @@ numpyro flattens only the fields that a class declares, so a user's subclass los
 and an array count in a Multinomial is not hashable. A `Box` holds every attribute instead.
 """
 
-import dataclasses
 import functools
 import weakref
 from types import FunctionType, MethodType
@@ -18,6 +17,8 @@ from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import lazy_property
 
 from jaxbound.core import result, static
+from jaxbound.core.gradients import fill
+from jaxbound.core.staging import flatten
 from jaxbound.distributions.draws import family_of
 
 _BOXED = (Distribution, Transform, constraints.Constraint)
@@ -45,17 +46,27 @@ class _Constant:
     value: Any = static()
 
 
-@dataclasses.dataclass(frozen=True)
 class _Method:
-    """A bound method that takes its owner's JAX arrays first."""
+    """A bound method that takes its owner's JAX arrays first. All else is compared by value."""
 
-    method: MethodType
+    def __init__(self, method: MethodType):
+        leaves, self.structure = flatten(method.__self__)
+        self.function, self.holes = method.__func__, [isinstance(a, jax.Array) for a in leaves]
+        self.leaves = fill(leaves, self.holes, [None] * sum(self.holes))
 
     def __call__(self, arrays: list[jax.Array], *args: Any, **kwargs: Any) -> Any:
-        given = iter(arrays)
-        owner = self.method.__self__
-        owner = jax.tree.map(lambda a: next(given) if isinstance(a, jax.Array) else a, owner)
-        return self.method.__func__(owner, *args, **kwargs)
+        owner = self.structure.unflatten(fill(self.leaves, self.holes, arrays))
+        return self.function(owner, *args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Method) and self._key() == other._key()
+
+    def _key(self) -> Any:
+        values = [a.tolist() if isinstance(a, np.ndarray) else a for a in self.leaves]
+        return self.function, self.structure, values
 
 
 def box(value: Any) -> Any:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
 from jaxbound.core import (
     NON_NEGATIVE,
@@ -155,6 +156,8 @@ def fit_risk(
         optimizer: Any optax optimiser. The default is BFGS, or Adam past 256 parameters.
         steps: The most steps to take.
     """
+    if _is_table(rows):
+        loss, score = Partial(_on_dict, loss), score and Partial(_on_dict, score)
     rows, weights = _columns(rows, weights)
     scale, status = read_scale(loss_range)
     status |= NON_NEGATIVE.check("weights", weights, Status.INVALID_WEIGHTS)
@@ -199,10 +202,18 @@ def _columns(rows: Any, weights: Any) -> tuple[Any, Any]:
     for name, column in named.items():
         if np.shape(column)[:1] != weights.shape:
             raise ValueError(f"{name} has shape {np.shape(column)}, for {len(weights)} weights.")
-    if hasattr(rows, "columns") or type(rows) is dict:  # JAX would sort a plain dict's columns.
+    if _is_table(rows):  # JAX would sort a plain dict's columns.
         rows = OrderedDict(rows.items())
     arrays = jax.tree.map(_array, rows, is_leaf=lambda node: isinstance(node, list))
     return arrays, weights
+
+
+def _is_table(rows: Any) -> bool:
+    return hasattr(rows, "columns") or type(rows) is dict
+
+
+def _on_dict(function: Callable[[Any, Any], Any], params: Any, rows: Any) -> Any:
+    return function(params, dict(rows))
 
 
 def _array(column: Any) -> Any:

@@ -1,12 +1,12 @@
 """Carries users' models and functions through `jit`, whatever else their pytrees hold."""
 
+import re
 import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import GetAttrKey
 
 from jaxbound.core import FINITE, Status, as_floats, is_concrete, result, static
 from jaxbound.core.jaxprs import constants_digest, portable
@@ -65,7 +65,8 @@ def pack_function(function: Any, floats: list[Any], rest: Packed, *args: Any) ->
         return box(packed.unpack()(rest.unpack(floats), *args))
 
     traced, shapes = jax.make_jaxpr(call, return_shape=True)(packed, floats, rest, *args)
-    constants = constants_digest(traced) if is_concrete(traced.consts) else object()
+    known = not any(isinstance(c, jax.core.Tracer | jax.Ref) for c in traced.consts)
+    constants = constants_digest(traced) if known else object()
     packed.skeleton.trace = portable(f"{traced} {shapes}"), constants
     return packed
 
@@ -78,13 +79,11 @@ def _pack(leaves: list[Any], structure: Any) -> Packed:
 
 def split_parameters(params: Any) -> tuple[list[Any], Packed]:
     """The leaves to train, as float arrays, and the rest, such as activation functions and keys."""
-    floats, rest = [], []
+    floats, rest, params = [], [], _with_floats(params)
     state = jax.tree.leaves(_flax_state(params))
-    plain = {path for path, _ in jax.tree.leaves_with_path(params, _is_no_container)}
     for (path, leaf), is_state in zip(jax.tree.leaves_with_path(params), state, strict=True):
         leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
-        in_module = path not in plain and any(isinstance(step, GetAttrKey) for step in path)
-        if is_state or not _is_trained(leaf, in_module):
+        if is_state or not _is_trained(path, leaf):
             rest.append(leaf)
             continue
         if is_concrete(leaf):
@@ -109,12 +108,28 @@ def _flax_state(params: Any) -> list[list[bool]]:
     return marks
 
 
-def _is_no_container(node: Any) -> bool:
-    return not isinstance(node, dict | list | tuple)
+def _with_floats(tree: Any) -> Any:
+    """In a named tuple 0 means 0.0, unless its field is declared an `int`."""
+
+    def is_named(node: Any) -> bool:
+        return isinstance(node, tuple) and hasattr(node, "_fields")
+
+    def convert(node: Any) -> Any:
+        if not is_named(node):
+            return node
+        hints = getattr(type(node), "__annotations__", {})
+        sizes = {name for name, hint in hints.items() if re.search(r"\bint\b", str(hint))}
+        return node._make(
+            float(value) if type(value) is int and name not in sizes else _with_floats(value)
+            for name, value in node._asdict().items()
+        )
+
+    return jax.tree.map(convert, tree, is_leaf=is_named)
 
 
-def _is_trained(leaf: Any, in_module: bool) -> bool:
-    """In a dict, list or named tuple, 0 means 0.0. In a module, an integer is a size or a count."""
+def _is_trained(path: Any, leaf: Any) -> bool:
+    """In a dict or a list, 0 means 0.0. In a module, an integer is a size or a counter."""
+    in_module = any(isinstance(step, jax.tree_util.GetAttrKey) for step in path)
     if isinstance(leaf, bool) or not isinstance(leaf, (*_ARRAYS, int, float)):
         return False
     dtype = leaf.dtype if isinstance(leaf, _ARRAYS) else np.dtype(type(leaf))

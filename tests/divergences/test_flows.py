@@ -169,10 +169,10 @@ def test_a_rotation_of_a_standard_normal():
 def test_a_method_of_a_module_whose_weights_change():
     class Drift(nnx.Module):
         def __init__(self, pull):
-            self.pull = nnx.Param(jax.numpy.array(pull))
+            self.pull, self.noise = nnx.Param(jax.numpy.array(pull)), 1.0
 
         def step(self, x, t):
-            return -self.pull[...] * x, 1.0
+            return -self.pull[...] * x, self.noise
 
     def tv(*drifts):
         paths = (D.EulerMaruyama(np.linspace(0, 1, 3), d.step, D.Normal()) for d in drifts)
@@ -182,3 +182,5 @@ def test_a_method_of_a_module_whose_weights_change():
     assert tv(drift, other) == 0
     drift.pull[...] = 3.0
     assert tv(drift, other) == tv(Drift(3.0), other) > 0.3
+    drift.pull[...], drift.noise = 1.0, 3.0
+    assert tv(drift, other) > 0.3

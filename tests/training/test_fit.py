@@ -1,6 +1,6 @@
 """`fit` on problems with a known minimiser, and its loop's options."""
 
-import collections
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -163,8 +163,12 @@ def test_a_fit_reads_what_its_functions_close_over_now():
 
 
 def test_integers_in_a_named_tuple_are_trained():
-    start = collections.namedtuple("Start", "mean scale")(2, 1.0)
-    assert split_parameters({"model": start})[0] == [2.0, 1.0]
+    class Start(NamedTuple):
+        mean: float
+        size: int
+        index: np.ndarray
+
+    assert split_parameters({"model": Start(2, 3, np.arange(2))})[0] == [2.0]
 
 
 def test_a_target_that_is_the_source_gives_no_guarantee():
@@ -176,6 +180,7 @@ def test_fit_risk_keeps_the_order_of_columns_and_says_when_it_stops_short():
     rows = {"signal": x[:, 0], "noise": x[:, 1], "y": x[:, 0] > 0}
 
     def loss(slopes, rows):
+        assert type(rows) is dict
         *features, y = rows.values()
         return (jax.nn.sigmoid(slopes @ jnp.stack(features)) - y) ** 2
 
