@@ -145,12 +145,11 @@ def with_corners(laws: Any) -> Any:
     """`laws` with no corner rounded, for derivatives at given points rather than in an integral."""
 
     def sharpen(part: Any) -> Any:
-        return replace(part, traits=part.traits._replace(kinked=False)) if is_family(part) else part
+        if isinstance(part, Family):
+            return replace(part, traits=part.traits._replace(kinked=False))
+        return part
 
-    def is_family(part: Any) -> bool:
-        return isinstance(part, Family)
-
-    return jax.tree.map(sharpen, laws, is_leaf=is_family)
+    return jax.tree.map(sharpen, laws, is_leaf=lambda part: isinstance(part, Family))
 
 
 def guarded(

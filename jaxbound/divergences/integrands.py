@@ -42,7 +42,8 @@ def _relative_entropy(logs: jax.Array, log_weight: jax.Array) -> jax.Array:
     a, b = logs
     finite = jnp.isfinite(a) & jnp.isfinite(b)
     log_ratio = jnp.where(finite, a, 0) - jnp.where(finite, b, 0)
-    value = jnp.exp(a) * (log_ratio - 1) + jnp.exp(b)
+    p, q = jnp.exp(logs)
+    value = p * (log_ratio - 1) + q
     return jnp.where((b == -jnp.inf) & (a > VANISHING / 2), jnp.inf, value)
 
 

@@ -219,7 +219,6 @@ def _by_factors(integrand: Integrand, laws: list[Any], key: Any, options: Option
     value = 1 - (1 - parts.value).prod() if integrand is SQUARED_HELLINGER else parts.value.sum()
     random = parts.method in ("qmc", "mc")
     stderr = jnp.linalg.norm(parts.stderr) if random else parts.stderr.sum()
-    status = jnp.where(
-        ((parts.value == jnp.inf) & (parts.status == 0)).any(), 0, merge(parts.status)
-    )
+    surely_infinite = ((parts.value == jnp.inf) & (parts.status == 0)).any()
+    status = jnp.where(surely_infinite, 0, merge(parts.status))
     return Estimate(value, jax.lax.stop_gradient(stderr), status, parts.name, parts.method)
